@@ -1,0 +1,51 @@
+"""Node lists, rendezvous, hostfiles and retries for multi-node Slurm jobs.
+
+The names in ``__all__`` are the public interface. Each loads its module on first use, because
+imports are slow on cluster file systems.
+"""
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DistHelpersError",
+    "Job",
+    "Node",
+    "compress_hostlist",
+    "current_job",
+    "expand_hostlist",
+    "get_unused_port",
+    "get_unused_ports",
+    "init_dist_env",
+    "read_hostfile",
+    "run_with_retry",
+    "write_hostfile",
+]
+
+TYPE_CHECKING = False  # Importing it from typing would cost more than this whole file.
+if TYPE_CHECKING:
+    from .errors import DistHelpersError
+    from .hostfile import read_hostfile, write_hostfile
+    from .hostlists import compress_hostlist, expand_hostlist
+    from .job import Job, Node, current_job
+    from .ports import get_unused_port, get_unused_ports
+    from .rendezvous.dist_env import init_dist_env
+    from .retry import run_with_retry
+else:
+    _EXPORTS = {
+        "errors": ["DistHelpersError"],
+        "hostfile": ["read_hostfile", "write_hostfile"],
+        "hostlists": ["compress_hostlist", "expand_hostlist"],
+        "job": ["Job", "Node", "current_job"],
+        "ports": ["get_unused_port", "get_unused_ports"],
+        "rendezvous.dist_env": ["init_dist_env"],
+        "retry": ["run_with_retry"],
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(__import__(f"{__name__}.{module}", fromlist=names), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

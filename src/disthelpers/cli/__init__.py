@@ -1,0 +1,82 @@
+"""The command line: arguments in, text out, and the one place where an error becomes a status.
+
+Each subcommand is a module with ``configure(parser)`` and ``run(arguments)``. Its docstring is its
+help. Only the one that is called gets imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+
+from .. import __version__
+from ..errors import DistHelpersError, report
+
+COMMANDS = {
+    "port": "print free TCP ports",
+    "expand": "expand a hostlist",
+    "compress": "compress host names into a hostlist",
+    "info": "describe the job",
+    "env": "print the rendezvous and rank variables",
+    "exec": "set those variables for this task, then become a command",
+    "node-info": "print PRIMARY, PRIMARY_PORT, SECONDARIES and ALL_NODES",
+    "hostfile": "write a hostfile",
+    "retry": "run a command again when it fails",
+}
+_INTERNAL_COMMANDS = ["_endpoint"]
+_DEPENDENCIES = ("hostlist", "netifaces", "tenacity")
+_SIGINT_STATUS, _SIGPIPE_STATUS = 130, 141
+
+
+def run(argv: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # Paths and values are bytes.
+    try:
+        status = _dispatch(argv)
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except DistHelpersError as error:
+        report(f"error: {error}")
+        return error.exit_status
+    except ModuleNotFoundError as error:
+        if error.name not in _DEPENDENCIES:
+            raise
+        report(
+            f"error: {sys.executable} lacks the module {error.name}; run `pip install .` in the "
+            "checkout, or set DISTHELPERS_PYTHON to a Python that has disthelpers"
+        )
+        return 1
+    except KeyboardInterrupt:
+        return _SIGINT_STATUS
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the flush again at exit.
+        if isinstance(error, BrokenPipeError):
+            return _SIGPIPE_STATUS
+        report(f"error: {error}")
+        return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] not in (*COMMANDS, *_INTERNAL_COMMANDS):
+        listing = "".join(f"\n  {name:<11}{summary}" for name, summary in COMMANDS.items())
+        parser = _parser("disthelpers", f"Helpers for multi-node jobs.\n\ncommands:{listing}")
+        parser.add_argument("--version", action="version", version=f"disthelpers {__version__}")
+        parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+        parser.parse_args(argv[:1])
+    module = __import__(f"{__name__}.{argv[0].replace('-', '_')}", fromlist=["run"])
+    parser = _parser(f"disthelpers {argv[0]}", module.__doc__)
+    module.configure(parser)
+    return int(module.run(parser.parse_args(argv[1:])) or 0)
+
+
+def _parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=name,
+        description=description,
+        # Asking for the terminal's width would import shutil, which is slow.
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=96),
+        allow_abbrev=False,  # An abbreviation would break when a similar option is added.
+    )

@@ -1,0 +1,22 @@
+"""Print the rendezvous variables, and in a task the rank variables. Every task must call it.
+
+example:
+  variables=$(disthelpers env) && eval "$variables"
+"""
+
+import argparse
+import os
+
+from ..rendezvous.dist_env import dist_env_changes
+from .arguments import add_framework
+from .variable_formats import FORMATS, add_format
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_framework(parser)
+    add_format(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    changes = dist_env_changes(os.environ, arguments.framework, for_this_process=False)
+    print(FORMATS[arguments.format](changes), end="")

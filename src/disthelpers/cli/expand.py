@@ -1,0 +1,25 @@
+"""Print the hosts of a hostlist, one a line.
+
+example:
+  disthelpers expand 'gpu[1-2,10]'
+"""
+
+import argparse
+import os
+import sys
+
+from ..hostlists import expand_hostlist
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("lists", nargs="*", metavar="LIST", help="default: the job's hosts")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.lists:
+        hosts = expand_hostlist(" ".join(arguments.lists))
+    else:
+        from ..job import discover, known_nodes
+
+        hosts = [node.name for node in known_nodes(discover(os.environ, need_counts=False))]
+    sys.stdout.writelines(f"{host}\n" for host in hosts)

@@ -1,0 +1,17 @@
+"""Starts this same installation of disthelpers again, here or on a node that shares its files."""
+
+import os
+import sys
+
+_BOOTSTRAP = (
+    "import sys; del sys.path[0]; sys.path += sys.argv.pop(2).split(':');"
+    "sys.path.insert(0, sys.argv.pop(1)); import disthelpers; del sys.path[0];"
+    "from disthelpers.__main__ import main; sys.exit(main())"
+)
+
+
+def own_command(*arguments: str) -> list[str]:
+    """Return a command line that needs neither ``PATH`` nor ``PYTHONPATH``."""
+    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    search_path = ":".join(path for path in sys.path if os.path.isabs(path))
+    return [sys.executable, "-E", "-c", _BOOTSTRAP, package_parent, search_path, *arguments]

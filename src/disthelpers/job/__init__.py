@@ -1,0 +1,14 @@
+"""Reads the environment into an immutable description of the job."""
+
+from .discovery import current_job, discover, stale_variables
+from .model import Job, Node, known_nodes, known_slots
+
+__all__ = [
+    "Job",
+    "Node",
+    "current_job",
+    "discover",
+    "known_nodes",
+    "known_slots",
+    "stale_variables",
+]

@@ -1,0 +1,37 @@
+"""Tells the variables that disthelpers set from those that the user set.
+
+With each variable we export a marker, ``DISTHELPERS_SET_<NAME>=<scope>=<value>``. The variable is
+ours only while it equals the recorded value. The scope says what the value was chosen for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Optional
+
+MARKER_PREFIX = "DISTHELPERS_SET_"
+
+Changes = dict[str, Optional[str]]  # None unsets a variable.
+
+
+def claim(name: str, value: str, scope: str) -> Changes:
+    return {name: value, MARKER_PREFIX + name: f"{scope.replace('=', '_')}={value}"}
+
+
+def release(env: Mapping[str, str], name: str) -> Changes:
+    """Unset the variable if it is ours."""
+    return {} if scope_of(env, name) is None else {name: None, MARKER_PREFIX + name: None}
+
+
+def scope_of(env: Mapping[str, str], name: str) -> str | None:
+    """Return the scope of our value, or None if the variable is unset or the user's."""
+    scope, found, value = env.get(MARKER_PREFIX + name, "").partition("=")
+    return scope if found and env.get(name) == value else None
+
+
+def users_value(env: Mapping[str, str], name: str) -> str | None:
+    return env.get(name) if scope_of(env, name) is None else None
+
+
+def applied(env: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**env, **changes}.items() if value is not None}

@@ -1,0 +1,158 @@
+"""Free TCP ports that no other caller on this host is given.
+
+A port is free when it is picked and gets bound only seconds later, so a check is not enough: the
+port is also leased. The lease for port P is a socket left in TIME_WAIT on a loopback address that
+encodes P. The kernel refuses to bind that address again for 60 seconds, to any user, while P itself
+stays free. There is no file, lock or daemon, so nothing can block and nothing needs cleaning up.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from itertools import islice
+
+from .errors import DistHelpersError, InputError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+# The ranks of a launch look for each other here, so these are never handed out by default.
+MEETING_PORTS = range(14000, 14996)
+# Leases sit on the first of these that no program holds on all addresses.
+_LEASE_PORTS = range(14996, 15000)
+# Most services listen below our own block, so those ports come second.
+_PREFERRED = (range(15000, 65536), range(1024, 14000))
+
+# The second byte of a lease's address: 127.KIND.HIGH.LOW.
+_PICKED, _ADOPTED, _PROBE = 213, 214, 215
+
+
+def get_unused_port(port_range: tuple[int, int] | None = None) -> int:
+    """Return a TCP port that any program on this host can bind at once, on IPv4 and IPv6.
+
+    For 60 seconds no other call on this host returns the same port, whoever makes it. The port lies
+    outside the kernel's ephemeral range if that leaves room. ``port_range=(low, high)`` picks from
+    that inclusive range instead.
+    """
+    return get_unused_ports(1, port_range)[0]
+
+
+def get_unused_ports(count: int, port_range: tuple[int, int] | None = None) -> list[int]:
+    """Return ``count`` different ports, each as from `get_unused_port`."""
+    if not isinstance(count, int) or not 0 <= count <= 65535:
+        raise InputError(f"the number of ports must be from 0 to 65535, not {count!r}")
+    if port_range is not None and not 1 <= port_range[0] <= port_range[1] <= 65535:
+        low, high = port_range
+        raise InputError(f"bad port range {low}-{high}: it must ascend and lie within 1-65535")
+    lease_port = _lease_port()
+
+    def find(*, lease: bool) -> list[int]:
+        candidates = _shuffled(*port_range) if port_range else _default_candidates()
+        taken = (port for port in candidates if _take(port, _PICKED, lease_port, lease=lease))
+        ports = list(islice(taken, count))
+        if len(ports) < count:
+            low, high = port_range or (1024, 65535)
+            raise DistHelpersError(
+                f"port range {low}-{high} is exhausted: {count} needed, {len(ports)} available; "
+                "the others are in use, privileged, or were handed out in the last 60 seconds"
+            )
+        return ports
+
+    if count > 1:
+        find(lease=False)  # A lease cannot be returned, so a request that must fail takes none.
+    return find(lease=True)
+
+
+def adopt_port(port: int) -> bool:
+    """Take over a port that an earlier call picked. Of all who try, at most one succeeds.
+
+    It works only while the first lease lasts. All attempts then fall within 60 seconds, which the
+    winner's own lease covers.
+    """
+    lease_port = _lease_port()
+    if lease_port is None or _can_bind(_lease_address(_PICKED, port), lease_port):
+        return False
+    return _take(port, _ADOPTED, lease_port, lease=True)
+
+
+def _default_candidates() -> Iterator[int]:
+    ephemeral = range(32768, 61000)
+    if bounds := _kernel_setting("ip_local_port_range").split():
+        ephemeral = range(int(bounds[0]), int(bounds[1]) + 1)
+    reserved: set[int] = set()  # Administrators set these aside for services.
+    for span in _kernel_setting("ip_local_reserved_ports").replace(",", " ").split():
+        low, _, high = span.partition("-")
+        reserved.update(range(int(low), int(high or low) + 1))
+    for as_last_resort in (False, True):
+        for pool in _PREFERRED:
+            for port in _shuffled(pool[0], pool[-1]):
+                if (port in ephemeral) == as_last_resort and port not in reserved:
+                    yield port
+
+
+def _kernel_setting(name: str) -> str:
+    try:
+        with open(f"/proc/sys/net/ipv4/{name}", "rb") as file:
+            return file.read().decode()
+    except OSError:
+        return ""
+
+
+def _shuffled(low: int, high: int) -> Iterator[int]:
+    """Yield each port once, in an order that owes nothing to ``random.seed``."""
+    size = high - low + 1
+    start = int.from_bytes(os.urandom(4), "big")
+    prime = 1_000_003  # Larger than any size, so its multiples visit every remainder.
+    return (low + (start + step * prime) % size for step in range(size))
+
+
+def _take(port: int, kind: int, lease_port: int | None, *, lease: bool) -> bool:
+    """Say whether the port is free and not leased, and lease it if asked to."""
+    if lease_port is None:
+        return _is_free(port)
+    address = (_lease_address(kind, port), lease_port)
+    with socket.socket() as holder:
+        # The lease comes first: testing somebody else's port would occupy it for an instant.
+        if not _bind(holder, address) or not _is_free(port):
+            return False
+        if lease:
+            holder.settimeout(0.1)  # A firewall may drop even loopback packets.
+            holder.connect_ex(address)  # Connected to itself, it closes into TIME_WAIT.
+        return True
+
+
+def _lease_address(kind: int, number: int) -> str:
+    return f"127.{kind}.{number >> 8}.{number & 255}"
+
+
+def _lease_port() -> int | None:
+    # The probe's address is random so that concurrent callers do not block each other.
+    probe = f"127.{_PROBE + os.urandom(1)[0] % 32}.{os.urandom(1)[0]}.{os.urandom(1)[0]}"
+    return next((port for port in _LEASE_PORTS if _can_bind(probe, port)), None)
+
+
+def _is_free(port: int) -> bool:
+    if not _can_bind("0.0.0.0", port):
+        return False
+    try:
+        with socket.socket(socket.AF_INET6) as probe:
+            probe.bind(("::", port))
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE  # Anything else: this host has no IPv6.
+    return True
+
+
+def _can_bind(address: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return _bind(probe, (address, port))
+
+
+def _bind(sock: socket.socket, address: tuple[str, int]) -> bool:
+    try:
+        sock.bind(address)
+    except OSError:
+        return False
+    return True

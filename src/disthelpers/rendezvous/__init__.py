@@ -1,0 +1,1 @@
+"""Turns a job into the variables with which its ranks find each other."""

@@ -1,0 +1,109 @@
+"""Everything that a rank, or the script that launches it, needs in its environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from .. import hardware, network, ownership, settings
+from ..errors import quoted, warn
+from ..job import Job, Node, discover, known_slots, stale_variables
+from ..job.model import learn
+from ..ownership import Changes
+from .frameworks import framework_named
+from .master import settle_master
+
+
+def init_dist_env(framework: str = "torch") -> dict[str, str]:
+    """Put the rendezvous and rank variables into ``os.environ``, and return them.
+
+    Under srun or mpirun every rank must call it: they wait for each other and agree on an address
+    of rank 0's host and a free port there. A process that runs alone becomes rank 0 of 1. A
+    ``MASTER_ADDR`` or ``MASTER_PORT`` that you set is kept, and a second call changes nothing.
+    """
+    changes = dist_env_changes(os.environ, framework, for_this_process=True)
+    for name, value in changes.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
+    return {
+        name: value
+        for name, value in changes.items()
+        if value is not None and not name.startswith(ownership.MARKER_PREFIX)
+    }
+
+
+def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process: bool) -> Changes:
+    """``for_this_process`` is false for a shell, which goes on to launch the ranks itself."""
+    variables_for = framework_named(framework)
+    job = discover(env)
+    changes: Changes = dict.fromkeys(stale_variables(env, job))
+    if "MASTER_ADDR" in changes and (address := ownership.users_value(env, "MASTER_ADDR")):
+        warn(f"ignoring MASTER_ADDR={quoted(address)} of the job that submitted this one")
+    if job.context == "local" and "RANK" in env and env.get("WORLD_SIZE", "1") != "1":
+        warn(f"replacing RANK and WORLD_SIZE={quoted(env['WORLD_SIZE'])} of an unknown launcher")
+    if for_this_process and _runs_alone(job):
+        job = _as_sole_rank(job)
+    if not job.launcher:
+        known_slots(job)  # Fail before a port is taken.
+
+    job, master = settle_master(job, ownership.applied(env, changes))
+    changes |= master | variables_for(job)
+    changes |= _gloo_interface(job, ownership.applied(env, changes))
+    _warn_if_gpu_is_hidden(job, env)
+    return {name: value for name, value in changes.items() if value is not None or name in env}
+
+
+def _runs_alone(job: Job) -> bool:
+    is_the_whole_plan = job.world_size == 1 and job.node_name == job.primary
+    return not job.launcher and (job.context in ("local", "ssh") or is_the_whole_plan)
+
+
+def _as_sole_rank(job: Job) -> Job:
+    if len(job.nodes) > 1:
+        warn(f"this login is no task of job {job.job_id}, so it runs as one process; use srun")
+    name = job.node_name or os.uname().nodename
+    facts = {
+        **dict.fromkeys(("rank", "local_rank", "node_rank"), 0),
+        **dict.fromkeys(("world_size", "local_world_size", "num_nodes"), 1),
+        "launcher": "alone",
+        "primary": name,
+        "node_name": name,
+        "nodes": (Node(name, 1),),
+    }
+    return learn(job, **{field: (value, "it runs alone") for field, value in facts.items()})
+
+
+def _gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
+    """Gloo listens where the host name points, so name an interface if that is the wrong place."""
+    name = "GLOO_SOCKET_IFNAME"
+    if ownership.users_value(env, name) or job.launcher == "external":
+        return {}
+    if job.num_nodes == 1:
+        return ownership.release(env, name)
+    local = network.local_addresses()
+    named = network.resolve(os.uname().nodename)
+    master = network.resolve(env.get("MASTER_ADDR", ""))
+    wanted = env.get(settings.INTERFACE, "")
+    if job.node_name is None:  # A login host's interfaces say nothing about the nodes'.
+        is_one_name = wanted and not set(wanted) & set(", ")
+        return ownership.claim(name, wanted, "") if is_one_name else ownership.release(env, name)
+    best = network.choose_address(local, named=master + named, peers=master, wanted=wanted)
+    own = {address.ip for address in local}
+    gloos_choice = next((ip for ip in named if ip in own or network.is_loopback(ip)), None)
+    if best is None or best.ip == gloos_choice:
+        return ownership.release(env, name)
+    return ownership.claim(name, best.interface, job.node_name)
+
+
+def _warn_if_gpu_is_hidden(job: Job, env: Mapping[str, str]) -> None:
+    bindings = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
+    per_task = env.get("SLURM_GPUS_PER_TASK") or any("gpu" in env.get(n, "") for n in bindings)
+    masked = hardware.masked_gpus(env)
+    if job.launcher == "srun" and per_task and masked and masked[0] <= (job.local_rank or 0):
+        warn(
+            f"rank {job.rank} on {job.node_name} has LOCAL_RANK={job.local_rank} but sees only "
+            f"{masked[0]} GPU(s), because --gpus-per-task hides the others. Request "
+            "--gpus-per-node instead, or add --gpu-bind=none to srun"
+        )

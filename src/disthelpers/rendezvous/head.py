@@ -1,0 +1,82 @@
+"""Chooses the address and the port on the head, the host that runs rank 0."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .. import network, settings
+from ..errors import DeadlineError, DistHelpersError
+from ..interpreter import own_command
+from ..job import Job
+from ..ports import get_unused_port
+from .locate import node_addresses
+
+_PROBE_TIMEOUT = 60
+
+
+class Proposal(NamedTuple):
+    """What an enclosing script chose, which still serves if rank 0 runs on ``head``."""
+
+    head: str | None = None
+    address: str | None = None
+    port: int | None = None
+
+
+def head_address(env: Mapping[str, str], peer: str | None) -> str:
+    """Return this host's address for a job that includes the node ``peer``, or no other node."""
+    address = network.choose_address(
+        network.local_addresses(),
+        named=network.resolve(os.uname().nodename),
+        peers=node_addresses(peer, env) if peer else [],
+        wanted=env.get(settings.INTERFACE, ""),
+    )
+    if peer and (address is None or network.is_loopback(address.ip)):
+        setting = f" on {settings.INTERFACE}={env[settings.INTERFACE]!r}" if address else ""
+        raise DistHelpersError(
+            f"{os.uname().nodename} has no address{setting} that {peer} could reach, only "
+            "loopback or link-local ones; in a container, use the host's network"
+        )
+    return address.ip if address else network.LOOPBACK
+
+
+def planned_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
+    """From outside any task, return an address of the head and a port that is free there."""
+    if job.scheduler == "local" and not env.get(settings.INTERFACE):
+        return network.LOOPBACK, get_unused_port()
+    peer = job.nodes[1].name if len(job.nodes) > 1 else None
+    if job.node_name == job.primary:
+        return head_address(env, peer), get_unused_port()
+    return _ask_head(job, env, peer)
+
+
+def _ask_head(job: Job, env: Mapping[str, str], peer: str | None) -> tuple[str, int]:
+    import subprocess  # Slow to import, and a batch script mostly runs on the head.
+
+    # The job's own requests, such as --gpus=16, would also apply to this step on one node.
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_NODE_ALIASES")
+    plain = {k: v for k, v in env.items() if k in kept or not k.startswith(("SLURM_", "SRUN_"))}
+    command = [
+        *("srun", f"--jobid={job.job_id}", f"--nodelist={job.primary}", "--nodes=1", "--ntasks=1"),
+        *("--overlap", "--gres=none", "--mpi=none", "--export=ALL", "--chdir=/", "--quiet"),
+        "--job-name=disthelpers",
+        *own_command("_endpoint", *([peer] if peer else [])),
+    ]
+    purpose = f"srun to find an address and a free port on {job.primary}"
+    remedy = "set MASTER_ADDR and MASTER_PORT yourself, or use `srun disthelpers exec`"
+    timeout = settings.timeout(env, _PROBE_TIMEOUT)
+    try:
+        done = subprocess.run(
+            command, env=plain, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        raise DeadlineError(f"waited {timeout:g} s for {purpose}; {remedy}") from None
+    except OSError as error:
+        raise DistHelpersError(f"cannot run {purpose}: {error.strerror}; {remedy}") from None
+    for line in done.stdout.decode(errors="replace").splitlines():  # A task prolog may print too.
+        if line.startswith("endpoint "):
+            _, address, port = line.split()
+            return address, int(port)
+    said = done.stderr.decode(errors="replace").strip()
+    raise DistHelpersError(f"failed to use {purpose}; {remedy}. srun said:\n{said}")

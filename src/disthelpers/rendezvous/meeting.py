@@ -1,0 +1,205 @@
+"""How the ranks of one launch find rank 0 and get one answer from it.
+
+Rank 0 listens on the first free port of a short list that every rank derives from the launch's key.
+The others try the whole list. Rank 0 speaks first and names the key, so a stranger on one of the
+ports is sent nothing and another launch is never joined. Each rank then sends a report. When all
+have, rank 0 decides, answers everybody and closes.
+"""
+
+from __future__ import annotations
+
+import selectors
+import socket
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
+
+from ..errors import DeadlineError, DistHelpersError, report
+from ..hostlists import compress_hostlist
+from ..ports import MEETING_PORTS
+from ..settings import TIMEOUT
+from .wire import MAX_CONNECTIONS, MAX_MESSAGE, Connections, Message, decode, send
+
+_CHOICES = 8
+_NOTICE_AFTER = 30
+
+
+class Attendee(NamedTuple):
+    node: str
+    reached: str | None = None  # The address of rank 0's host that this rank connected to.
+
+
+def meeting_ports(key: str) -> list[int]:
+    start, stride = zlib.crc32(key.encode()), len(MEETING_PORTS) // _CHOICES
+    return [MEETING_PORTS[(start + i * stride) % len(MEETING_PORTS)] for i in range(_CHOICES)]
+
+
+def host_meeting(
+    key: str,
+    node: str,
+    size: int,
+    decide: Callable[[Sequence[Attendee]], Sequence[Message]],
+    *,
+    local_only: bool,
+    timeout: float,
+) -> Message:
+    """Gather all ranks, send each its part of ``decide(attendees)``, and return rank 0's."""
+    attendees = {0: Attendee(node)}
+    clock = _Clock(timeout)
+    with ExitStack() as stack:
+        door = stack.enter_context(closing(_Door(key, size, local_only)))
+        waiting: dict[int, socket.socket] = {}
+        try:
+            while len(attendees) < size:
+                wait = clock.left(lambda: f"rank(s) {_missing(size, attendees)} to reach rank 0")
+                for rank, attendee, connection in door.arrivals(wait):
+                    attendees[rank] = attendee
+                    if rank in waiting:  # It was restarted.
+                        waiting.pop(rank).close()
+                    if len(waiting) < MAX_CONNECTIONS:
+                        waiting[rank] = stack.enter_context(connection)
+                    else:
+                        connection.close()  # It will ask again.
+            answers = decide([attendees[rank] for rank in range(size)])
+        except DistHelpersError as error:
+            for connection in waiting.values():
+                send(connection, {"error": str(error), "status": error.exit_status})
+            raise
+
+        served = {0} | {rank for rank in waiting if send(waiting[rank], answers[rank])}
+        while len(served) < size:
+            wait = clock.left(lambda: f"rank(s) {_missing(size, served)} to fetch the port")
+            for rank, _, connection in door.arrivals(wait):
+                with connection:  # A rank that was served is already asking for the next meeting.
+                    if rank not in served and send(connection, answers[rank]):
+                        served.add(rank)
+    return answers[0]
+
+
+def join_meeting(
+    key: str, node: str, rank: int, size: int, search: Iterator[Sequence[str]], *, timeout: float
+) -> Message:
+    """Find rank 0 among the addresses that ``search`` yields in turn, and return its answer."""
+    clock = _Clock(timeout)
+    ports = meeting_ports(key)
+    tried: dict[str, None] = {}
+    found: str | None = None
+    pause, longest_pause = 0.005, max(0.1, size / 2000)  # Rank 0 serves some 2,000 calls a second.
+
+    def awaited() -> str:
+        if found:
+            return f"rank 0 at {found} to hear from all {size} ranks"
+        where = ", ".join(list(tried)[:8]) or "no address, as no name resolves; set MASTER_ADDR"
+        return f"rank 0 (tried {where}; TCP ports {', '.join(map(str, ports))})"
+
+    with closing(Connections()) as calls:
+        while True:
+            clock.left(awaited)
+            for address in [found] if found else next(search):
+                tried[address] = None
+                for port in ports:
+                    calls.dial(address, port)
+            pause = min(2 * pause, longest_pause)
+            next_round = time.monotonic() + pause
+            while (wait := next_round - time.monotonic()) > 0:
+                for connection, endpoint, greeting in calls.messages(wait):
+                    with connection:
+                        if greeting != {"meeting": key}:
+                            continue
+                        found = endpoint[0]
+                        send(connection, {"meeting": key, "rank": rank, "node": node})
+                        if answer := _await_answer(connection, clock, awaited):
+                            return answer
+
+
+def _await_answer(connection: socket.socket, clock: _Clock, awaited: Callable[[], str]) -> Message:
+    received = b""
+    while not received.endswith(b"\n") and len(received) < MAX_MESSAGE:
+        connection.settimeout(clock.left(awaited))
+        try:
+            if not (chunk := connection.recv(MAX_MESSAGE)):
+                break
+        except socket.timeout:
+            continue
+        except OSError:
+            break
+        received += chunk
+    answer = decode(received)
+    if "error" in answer:
+        kind = DeadlineError if answer.get("status") == 124 else DistHelpersError
+        raise kind(f"rank 0 reports: {answer['error']}")
+    return answer
+
+
+class _Clock:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._told = False
+
+    def left(self, awaited: Callable[[], str]) -> float:
+        """Return how long to wait before asking again, or raise at the deadline."""
+        spent = time.monotonic() - self._start
+        if spent >= self._timeout:
+            raise DeadlineError(
+                f"waited {self._timeout:g} s for {awaited()}. Every rank must call init_dist_env "
+                f"or run under `disthelpers exec`; if they are just slow, raise {TIMEOUT}"
+            )
+        if spent >= _NOTICE_AFTER and not self._told:
+            self._told = True
+            report(f"still waiting for {awaited()}")
+        return min(self._timeout - spent, _NOTICE_AFTER)
+
+
+class _Door:
+    """Rank 0's listener. It lets through only well-formed reports for this launch."""
+
+    def __init__(self, key: str, size: int, local_only: bool) -> None:
+        self._key, self._size = key, size
+        self._listener = _listen(meeting_ports(key), local_only)
+        self._callers = Connections()
+        self._callers.selector.register(self._listener, selectors.EVENT_READ)
+
+    def arrivals(self, wait: float) -> Iterator[tuple[int, Attendee, socket.socket]]:
+        for connection, _, message in self._callers.messages(wait):
+            rank, node = message.get("rank"), message.get("node")
+            is_ours = message.get("meeting") == self._key and isinstance(node, str)
+            if is_ours and isinstance(rank, int) and 0 < rank < self._size:
+                reached = connection.getsockname()[0].removeprefix("::ffff:")
+                yield rank, Attendee(str(node), reached), connection
+            else:
+                connection.close()
+        with suppress(OSError):
+            connection, endpoint = self._listener.accept()
+            self._callers.add(connection, endpoint[:2])
+            send(connection, {"meeting": self._key})
+
+    def close(self) -> None:
+        self._callers.close()
+        self._listener.close()
+
+
+def _listen(ports: Sequence[int], local_only: bool) -> socket.socket:
+    both = not local_only and socket.has_dualstack_ipv6()
+    for port in ports:
+        with suppress(OSError):
+            listener = socket.create_server(
+                ("127.0.0.1" if local_only else "", port),
+                family=socket.AF_INET6 if both else socket.AF_INET,
+                backlog=socket.SOMAXCONN,
+                dualstack_ipv6=both,
+            )
+            listener.setblocking(False)
+            return listener
+    raise DistHelpersError(
+        f"rank 0 can listen on none of the TCP ports {', '.join(map(str, ports))} of "
+        f"{socket.gethostname()}; set MASTER_ADDR and MASTER_PORT yourself"
+    )
+
+
+def _missing(size: int, present: Iterable[int]) -> str:
+    ranks = sorted(set(range(size)).difference(present))
+    folded = compress_hostlist(f"r{rank}" for rank in ranks).strip("r[]")
+    return folded if len(folded) <= 200 else f"{folded[:200]}..."

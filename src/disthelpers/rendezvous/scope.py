@@ -1,0 +1,36 @@
+"""What a rendezvous value was chosen for, which decides how long it stays good."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .. import ownership, settings
+from ..job import Job
+
+
+class Scope(NamedTuple):
+    job: str
+    attempt: str
+    interface: str
+    launch: str  # Empty for the plan that a script makes before it launches anything.
+    head: str
+
+    def __str__(self) -> str:
+        return "/".join(part.replace("/", "_") for part in self)
+
+    @classmethod
+    def current(cls, job: Job, env: Mapping[str, str]) -> Scope:
+        return cls(
+            job=job.job_id or "local",
+            attempt=env.get(settings.ATTEMPT) or "1",
+            interface=env.get(settings.INTERFACE, ""),
+            launch=f"{job.launcher}.{job.launch_id}" if job.launcher else "",
+            head=job.primary or "",
+        )
+
+    @classmethod
+    def recorded(cls, env: Mapping[str, str], name: str) -> Scope | None:
+        """Return the scope of our value, or None if the variable is unset or the user's."""
+        scope = ownership.scope_of(env, name)
+        return None if scope is None else cls._make([*scope.split("/"), "", "", "", ""][:5])
