@@ -95,8 +95,7 @@ _disthelpers_retry_string() {
 # effect here, except a USR1 or USR2 without a trap, which was meant for the command.
 _disthelpers_relay() {
     # dash cannot save its traps, and with job control the terminal signals the command itself.
-    # shellcheck disable=SC3062 # dash does not get as far as -o.
-    if [ -z "${BASH_VERSION-}${ZSH_VERSION-}" ] || [ -o monitor ]; then
+    if [ -z "${BASH_VERSION-}${ZSH_VERSION-}" ] || [ "${-#*m}" != "$-" ]; then
         (_disthelpers_exec "$@")
         return
     fi
@@ -104,10 +103,11 @@ _disthelpers_relay() {
     _disthelpers_supervise "$@"
     for _disthelpers_signal in USR1 USR2 HUP QUIT TERM INT; do
         case $_disthelpers_seen in *"$_disthelpers_signal"*) ;; *) continue ;; esac
-        case $_disthelpers_signal in
-            USR?) case $_disthelpers_traps in *"SIG$_disthelpers_signal"*) ;; *) continue ;; esac ;;
+        case $_disthelpers_signal:$_disthelpers_traps. in # A listed trap ends in its signal's name.
+            USR?:*[G\ ]"$_disthelpers_signal"[[:cntrl:].]* | USR?:*"TRAP$_disthelpers_signal "*) ;;
+            USR?:*) continue ;;
         esac
-        command sh -c 'kill -s "$1" "$PPID"' sh "$_disthelpers_signal" # $$ is wrong in a subshell.
+        kill -s "$_disthelpers_signal" "$(exec /bin/sh -c 'echo "$PPID"')" # $$ is wrong in a subshell.
     done
     return "$_disthelpers_status"
 }
@@ -116,13 +116,15 @@ _disthelpers_supervise() {
     local _disthelpers_child='' _disthelpers_woken=yes
     if [ -n "${ZSH_VERSION-}" ]; then
         setopt local_options local_traps no_monitor no_bg_nice
+        # shellcheck disable=SC3045 # zsh lists no traps in $(...).
+        trap | read -r -d '' _disthelpers_traps || :
     else
         # shellcheck disable=SC3045
         _disthelpers_traps=$(trap -p HUP INT QUIT TERM USR1 USR2)
     fi
     for _disthelpers_signal in HUP INT QUIT TERM USR1 USR2; do
         # shellcheck disable=SC2064
-        trap "_disthelpers_woken=yes _disthelpers_seen=\$_disthelpers_seen$_disthelpers_signal
+        trap "_disthelpers_woken=yes _disthelpers_seen=\$_disthelpers_seen,$_disthelpers_signal
             kill -s $_disthelpers_signal \"\$_disthelpers_child\" 2>/dev/null || :" "$_disthelpers_signal"
     done
     _disthelpers_exec "$@" <&0 &

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from itertools import takewhile
 
@@ -25,7 +26,7 @@ def local_gpus(env: Mapping[str, str], root: str = "/") -> tuple[int, str]:
     """Return this machine's usable GPU count outside a scheduler, and where it came from."""
     if masked := masked_gpus(env):
         return masked
-    nvidia = [name for name in _listing(f"{root}/dev") if name.removeprefix("nvidia").isdigit()]
+    nvidia = [name for name in _listing(f"{root}/dev") if re.fullmatch("nvidia[0-9]+", name)]
     if nvidia:
         return len(nvidia), "/dev/nvidia*"
     topology = f"{root}/sys/class/kfd/kfd/topology/nodes"

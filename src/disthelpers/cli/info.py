@@ -23,8 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         import json
 
-        # One line, so that the output of many ranks does not interleave.
-        print(json.dumps({**vars(job), "nodes": [vars(node) for node in job.nodes]}) + "\n", end="")
+        # One short line: srun keeps lines of up to 1,024 bytes from different ranks apart.
+        fields = {**vars(job), "nodes": [vars(node) for node in job.nodes]}
+        print(json.dumps(fields, separators=(",", ":")) + "\n", end="")
     else:
         print(table(job), end="")
 

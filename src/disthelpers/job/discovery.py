@@ -56,16 +56,20 @@ def stale_variables(env: Environment, job: Job) -> list[str]:
     """Return what the job inherited that would mislead srun or a framework."""
     origin = find_origin(env)
     stale = inherited_launch_variables(env, origin)
-    tasks = variables.parse_counts(env.get("SLURM_TASKS_PER_NODE", ""))
-    if job.context == "batch" and tasks:
-        for name in ("SLURM_NTASKS", "SLURM_NPROCS"):
-            if env.get(name) != str(sum(tasks)) and inherited(env, origin, name):
-                stale.append(name)
-    # An address from before the job had nodes, in a job that another job submitted.
-    from_a_job = job.context == "batch" and "SLURM_STEP_NODELIST" in origin.environment
-    if from_a_job and inherited(env, origin, "MASTER_ADDR"):
-        stale.append("MASTER_ADDR")
-    return stale
+    if job.context != "batch":
+        return stale
+    # srun takes these as requests, so those that do not fit this job shrink or refuse its steps.
+    tasks = sum(variables.parse_counts(env.get("SLURM_TASKS_PER_NODE", "")) or ())
+    misfits = [n for n in ("SLURM_NTASKS", "SLURM_NPROCS") if tasks and env.get(n) != str(tasks)]
+    gpus = [node.gpus for node in job.nodes if node.gpus is not None]
+    if gpus and len(gpus) == len(job.nodes):
+        limits = {"": sum(gpus), "_PER_NODE": min(gpus), "_PER_TASK": min(gpus)}
+        for ending, limit in limits.items():
+            if (variables.gpu_request(env, f"SLURM_GPUS{ending}") or 0) > limit:
+                misfits.append(f"SLURM_GPUS{ending}")
+    if "SLURM_STEP_NODELIST" in origin.environment:  # An address from a step of another job.
+        misfits.append("MASTER_ADDR")
+    return stale + [name for name in misfits if inherited(env, origin, name)]
 
 
 def _identity(env: Environment, origin: Origin) -> Job:

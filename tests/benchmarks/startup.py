@@ -1,0 +1,79 @@
+"""Times each helper against `python -c pass`, in a new virtual environment with the wheel.
+
+    python3 tests/benchmarks/startup.py [ROUNDS]
+
+The commands take turns, so that a busy moment hits all alike. Shell functions are timed inside one
+bash that has sourced the file, and so is everything else.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from environments import BATCH, changed  # noqa: E402
+
+ONE_NODE = changed(
+    BATCH,
+    """SLURM_JOB_NODELIST=localhost SLURM_JOB_NUM_NODES=1 SLURM_NNODES=1 SLURMD_NODENAME=localhost
+    SLURM_TASKS_PER_NODE=1 SLURM_GPUS_ON_NODE=8""",
+)
+FOUR_NODES = changed(
+    ONE_NODE,
+    "SLURM_JOB_NODELIST=localhost,n[2-4] SLURM_JOB_NUM_NODES=4 SLURM_TASKS_PER_NODE=1(x4)",
+)
+TASK = changed(ONE_NODE, "SLURM_STEP_ID=0 SLURM_STEP_NODELIST=localhost SLURM_STEP_TASKS_PER_NODE=1")
+
+
+def under(env, command):
+    return " ".join([*(f"{name}='{value}'" for name, value in env.items()), command])
+
+
+# Name, command, and the goal as a multiple of the first.
+CASES = [
+    ("python -c pass", "python -c pass", None),
+    ("import disthelpers", "python -c 'import disthelpers'", 1.2),
+    ("python -m portpicker", "python -m portpicker $$", None),
+    ("get_unused_port", "get_unused_port", 3),
+    ("init_node_info", under(FOUR_NODES, "init_node_info") + "; unset PRIMARY", 5),
+    ("disthelpers exec", under(TASK, "disthelpers exec -- true"), 5),
+]
+
+
+def measure(venv, rounds):
+    timed = "".join(
+        f"start=$EPOCHREALTIME; {{ {command}; }} >/dev/null; echo $start $EPOCHREALTIME\n"
+        for _, command, _ in CASES
+    )
+    script = f"set -e; source dist_helpers.sh; for ((i = 0; i <= {rounds}; i++)); do\n{timed}done"
+    env = {"PATH": f"{venv}/bin:{os.defpath}", "LANG": "C.UTF-8"}
+    output = subprocess.check_output(["bash", "-c", script], env=env, cwd=venv, text=True)
+    seconds = [float(end) - float(start) for start, end in map(str.split, output.splitlines())]
+    warm = seconds[len(CASES) :]
+    return [statistics.median(warm[index :: len(CASES)]) for index in range(len(CASES))]
+
+
+def main(rounds="100"):
+    with tempfile.TemporaryDirectory() as venv:
+        subprocess.check_call([sys.executable, "-m", "venv", venv])
+        pip = [f"{venv}/bin/python", "-m", "pip", "--quiet"]
+        subprocess.check_call([*pip, "install", ROOT, "portpicker"])
+        # Its start-up hook would slow the baseline and flatter every ratio.
+        subprocess.check_call([*pip, "uninstall", "--yes", "setuptools"])
+        medians = measure(venv, int(rounds))
+    missed = False
+    for (name, _, goal), median in zip(CASES, medians):
+        ratio = median / medians[0]
+        verdict = f"goal {goal}x {'met' if ratio <= goal else 'MISSED'}" if goal else ""
+        missed |= "MISSED" in verdict
+        print(f"{name:<24}{1000 * median:6.1f} ms {ratio:5.2f}x  {verdict}")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

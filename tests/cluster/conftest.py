@@ -1,0 +1,47 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from cluster.slurm_cluster import Cluster
+from harness import ROOT, wait_until
+
+MPIRUNS = {
+    "openmpi4": "mpirun.openmpi --bind-to none",
+    "openmpi5": f"{ROOT}/.test-envs/openmpi5/bin/mpirun --bind-to none",
+    "mpich": "mpirun.mpich",
+}
+
+
+@pytest.fixture(scope="session")
+def running_cluster():
+    if os.geteuid() != 0 or not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip("needs root and Slurm; see tests/run --cluster")
+    with tempfile.TemporaryDirectory(prefix="disthelpers-cluster-") as state:
+        os.chmod(state, 0o755)
+        cluster = Cluster(state)
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    """The cluster, idle, with the working directory looking like a checkout."""
+    for name in ("shell", "examples"):
+        Path(name).symlink_to(ROOT / name)
+    yield running_cluster
+    running_cluster.reset()
+    wait_until(lambda: not running_cluster.strays(), "the test's processes to leave the nodes")
+
+
+@pytest.fixture(params=MPIRUNS)
+def mpirun(request):
+    command = MPIRUNS[request.param]
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"{request.param} is not installed; see tests/run --cluster")
+    os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    return command

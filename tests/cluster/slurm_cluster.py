@@ -1,0 +1,229 @@
+"""A real Slurm cluster on this machine: slurmctld on a login host, and one slurmd for each node.
+
+Every host has its own network, host name, /etc/hosts and /dev/shm. eth0 and ib0 are two shared
+networks; docker0 is listed first, has the same address everywhere and leads nowhere. Nothing has a
+route to the outside. All processes share one PID namespace, which ends when our pipe to it closes.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import run, text_of, wait_until
+
+NODES = ["gpu1", "gpu2", "gpu10", "gpu11"]
+# As in a cloud: Slurm's names for these nodes are not their host names, and neither resolves.
+CLOUD_NODES = {"cloud1": "ip-a", "cloud2": "ip-b"}
+
+INIT = """
+import os, signal, sys
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+print(os.readlink("/proc/self"), flush=True)
+sys.stdin.read()
+"""
+
+HOST = """
+read -r outer_pid _ </proc/self/stat
+hostname "$1"
+mount -t proc proc /proc
+mount --rbind /sys/fs/cgroup "$2/cgroup"
+mount -t sysfs sysfs /sys
+mount --move "$2/cgroup" /sys/fs/cgroup
+mount -t tmpfs tmpfs /dev/shm
+mount --bind "$3" /etc/hosts
+mount --bind "$2/nsswitch.conf" /etc/nsswitch.conf
+echo "$outer_pid"
+exec sleep infinity
+"""
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=login({login})
+SlurmUser=root
+AuthInfo=socket={state}/munge.socket,cred_expire=5
+StateSaveLocation={state}/controller
+SlurmdSpoolDir={state}/spool-%n
+SlurmctldPidFile={state}/slurmctld.pid
+SlurmdPidFile={state}/slurmd-%n.pid
+SlurmctldLogFile={state}/slurmctld.log
+SlurmdLogFile={state}/slurmd-%n.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
+SlurmdParameters=config_overrides
+GresTypes=gpu,dcu
+ReturnToService=2
+KillWait=5
+NodeName=DEFAULT CPUs=16 RealMemory=65536 Gres=gpu:a100:4,dcu:4
+{nodes}
+PartitionName=main Nodes={main} Default=YES State=UP
+PartitionName=cloud Nodes={cloud} State=UP
+"""
+
+
+@dataclass
+class Finished:
+    id: str
+    status: int
+    output: str
+
+
+class Cluster:
+    def __init__(self, state, nodes=NODES):
+        self.state = Path(state)
+        self.nodes = [*nodes, *CLOUD_NODES]
+        self.hostnames = {"login": "login", **{node: node for node in nodes}, **CLOUD_NODES}
+        self.env = {"SLURM_CONF": self.state / "slurm.conf"}
+        self._pids = {}
+        self._holders = []
+
+    def address(self, host, interface="eth0"):
+        return f"10.88.{['eth0', 'ib0'].index(interface)}.{list(self.hostnames).index(host) + 1}"
+
+    def start(self):
+        self._write_configuration()
+        namespaces = ["unshare", "--net", "--pid", "--fork", "--kill-child"]
+        self._switch = self._hold(*namespaces, sys.executable, "-c", INIT)
+        self._ip(self._switch, *(f"link add {name}-net up type bridge" for name in ("eth0", "ib0")))
+        for host in self.hostnames:
+            self._add_host(host)
+        munge_files = [f"--{kind}-file={self.state}/munge.{kind}" for kind in ("key", "pid", "log")]
+        munge_files += [f"--seed-file={self.state}/munge.seed"]
+        self.run("munged", "--force", f"--socket={self.state}/munge.socket", *munge_files)
+        self.run("slurmctld")
+        for node in self.nodes:
+            self.run("slurmd", "-N", node, on=node)
+        self.wait_until_idle()
+
+    def stop(self):
+        for holder in self._holders:
+            holder.stdin.close()
+        for holder in self._holders:
+            holder.wait(30)
+            holder.stdout.close()
+
+    def command(self, *command, on="login"):
+        enter = ["nsenter", f"--target={self._pids[on]}", "--net", "--uts", "--mount", "--pid"]
+        path = f"PATH={os.environ['PATH']}:/usr/sbin"
+        settings = ["env", f"--chdir={os.getcwd()}", path, f"SLURM_CONF={self.env['SLURM_CONF']}"]
+        return [*enter, "--root", *settings, *map(str, command)]
+
+    def run(self, *command, on="login", **options):
+        return run(*self.command(*command, on=on), **options)
+
+    def salloc(self, options, script, **more):
+        """Run a bash script on the login host, in an allocation."""
+        return self.run("salloc", "--quiet", *options.split(), "bash", "-ec", script, **more)
+
+    def submit(self, options, script, **more):
+        path = Path(f"job-{len(list(Path().glob('job-*.sh')))}.sh").resolve()
+        path.write_text(script if script.startswith("#!") else f"#!/bin/bash\nset -e\n{script}\n")
+        return self.run("sbatch", "--parsable", *options.split(), path, **more).stdout.strip()
+
+    def output(self, job_id):
+        """Return what the job, or all tasks of the array, have written so far."""
+        logs = [*Path().glob(f"slurm-{job_id}.out"), *sorted(Path().glob(f"slurm-{job_id}_*.out"))]
+        return "".join(map(text_of, logs))
+
+    def wait(self, job_id, status=0):
+        wait_until(lambda: not self.run("squeue", "-hj", job_id).stdout, f"job {job_id} to end")
+        records = self.run("scontrol", "show", "job", job_id).stdout
+        endings = re.findall(r" ExitCode=(\d+):(\d+)", records)
+        worst = max(128 + int(signal) if int(signal) else int(code) for code, signal in endings)
+        finished = Finished(job_id, worst, self.output(job_id))
+        assert status in (None, finished.status), finished.output
+        assert not re.search(r'File "[^"]*/disthelpers/', finished.output), finished.output
+        return finished
+
+    def sbatch(self, options, script, status=0, **more):
+        return self.wait(self.submit(options, script, **more), status)
+
+    def set_hosts(self, host, *first_lines):
+        """Put lines before the usual ones in one host's /etc/hosts, replacing those of a name."""
+        replaced = {name for line in first_lines for name in line.split()[1:]}
+        known = [name for name in self.hostnames if name not in (*CLOUD_NODES, *replaced)]
+        lines = [*first_lines, "127.0.0.1 localhost", *(f"{self.address(n)} {n}" for n in known)]
+        (self.state / f"hosts-{host}").write_text("\n".join(lines) + "\n")
+
+    def strays(self):
+        """Return the command lines of the processes on the nodes, but for Slurm's own."""
+        networks = {os.readlink(f"/proc/{self._pids[node]}/ns/net") for node in self.nodes}
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                if os.readlink(process / "ns/net") in networks:
+                    found.append((process / "cmdline").read_text().replace("\0", " ").strip())
+            except OSError:
+                continue
+        return [line for line in found if not re.match(r"$|slurmd |sleep infinity$", line)]
+
+    def reset(self):
+        self.run("scancel", "--user=root")
+        for host in self.hostnames:
+            self.set_hosts(host)
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        def states():
+            return self.run("sinfo", "-hNo", "%T", status=None).stdout.split()
+
+        wait_until(lambda: states() == ["idle"] * len(self.nodes), f"idle nodes; see {self.state}")
+
+    def _hold(self, *command):
+        """Start a process that keeps namespaces open, and return the pid that it prints."""
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holders.append(holder)
+        return int(holder.stdout.readline())
+
+    def _ip(self, pid, *commands):
+        run("nsenter", f"--target={pid}", "--net", "ip", "-batch", "-", input="\n".join(commands))
+
+    def _add_host(self, host):
+        self.set_hosts(host)
+        pid = self._pids[host] = self._hold(
+            *("nsenter", f"--target={self._switch}", "--pid", "unshare", "--net", "--uts"),
+            *("--mount", "sh", "-ec", HOST, "sh", self.hostnames[host], self.state),
+            self.state / f"hosts-{host}",
+        )
+        self._ip(pid, "link set lo up", "link add docker0 up type bridge")
+        self._ip(pid, "address add 172.17.0.1/16 dev docker0")
+        for name in ("eth0", "ib0"):
+            link = f"link add {name}-{pid} up master {name}-net type veth peer {name} netns {pid}"
+            self._ip(self._switch, link)
+            address = f"address add {self.address(host, name)}/24 dev {name}"
+            self._ip(pid, address, f"link set {name} up")
+
+    def _write_configuration(self):
+        for directory in ("cgroup", "controller"):
+            (self.state / directory).mkdir()
+        (self.state / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        (self.state / "munge.key").touch(0o600)
+        (self.state / "munge.key").write_bytes(os.urandom(128))
+        (self.state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        for index in range(8):  # Slurm hands these out; nothing can compute on them.
+            run("mknod", self.state / f"device{index}", "c", "1", "3")
+        (self.state / "gres.conf").write_text(
+            f"Name=gpu Type=a100 File={self.state}/device[0-3]\n"
+            f"Name=dcu File={self.state}/device[4-7]\n"
+        )
+        nodes = (
+            f"NodeName={node} NodeHostname={self.hostnames[node]} NodeAddr={self.address(node)}"
+            f" Features=any,is-{node}"
+            for node in self.nodes
+        )
+        self.env["SLURM_CONF"].write_text(
+            CONFIG.format(
+                state=self.state,
+                login=self.address("login"),
+                nodes="\n".join(nodes),
+                main=",".join(node for node in self.nodes if node not in CLOUD_NODES),
+                cloud=",".join(CLOUD_NODES),
+            )
+        )

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from harness import BIN
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+# The tests may themselves run in a job, or under settings that would hide a fault.
+OUTSIDE = (
+    *("SLURM", "SRUN_", "SBATCH_", "SALLOC_", "DISTHELPERS_", "MASTER_", "PRIMARY", "OMPI_", "PMI"),
+    *("RANK", "LOCAL_", "WORLD_SIZE", "NODE_RANK", "NNODES", "TORCHELASTIC_", "GLOO_", "NCCL_"),
+    *("PYTHON", "CUDA_VISIBLE", "ROCR_VISIBLE", "HIP_VISIBLE", "OMP_", "BASH_ENV"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="treat a skip as a failure")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(OUTSIDE)]:
+        del os.environ[name]
+    os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test gets its own working directory and leaves the environment as it was."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

@@ -1,0 +1,57 @@
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from dotenv import dotenv_values
+from harness import BIN, cli, run
+from hypothesis import given
+from strategies import awkward_text
+
+import disthelpers
+from disthelpers.cli import COMMANDS
+from disthelpers.cli.variable_formats import as_dotenv, as_json
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command):
+    assert f"disthelpers {command}" in cli(command, "--help").stdout.partition("example:")[2]
+
+
+def test_version_and_usage_errors():
+    assert cli("--version").stdout == f"disthelpers {disthelpers.__version__}\n"
+    for arguments in ([], ["nonsense"], ["--", "port"], ["info", "--js"]):
+        assert "usage:" in cli(*arguments, status=2).stderr
+
+
+def test_the_users_modules_do_not_shadow_ours():
+    Path("hostlist.py").write_text("raise SystemExit('wrong module')")
+    assert run(sys.executable, "-m", "disthelpers", "expand", "n[1]").stdout == "n1\n"
+    assert cli("expand", "n[1]", env={"PYTHONPATH": Path.cwd()}).stdout == "n1\n"
+
+
+def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not():
+    done = run("sh", "-c", '"$0" expand "n[1-99999]" | head -n 1', BIN / "disthelpers")
+    assert (done.stdout, done.stderr) == ("n1\n", "")
+    done = run("sh", "-c", '"$0" port >/dev/full', BIN / "disthelpers", status=1)
+    assert "No space left" in done.stderr
+
+
+@given(awkward_text.filter(lambda text: not text.endswith("\\")))  # python-dotenv misreads those.
+def test_json_and_dotenv_keep_values(value):
+    changes = {"A": value, "GONE": None, "B": "=x"}
+    assert json.loads(as_json(changes)) == {"A": value, "B": "=x"}
+    read = dotenv_values(stream=io.StringIO(as_dotenv(changes)), interpolate=False)
+    assert read == {"A": value, "B": "=x"}
+
+
+def test_importing_the_package_loads_nothing_else():
+    program = "import sys; old = set(sys.modules); import disthelpers; print(*set(sys.modules) - old)"
+    assert run(sys.executable, "-c", program).stdout == "disthelpers\n"
+
+
+def test_every_public_name_exists_and_is_documented():
+    for name in disthelpers.__all__:
+        assert getattr(disthelpers, name).__doc__
+    assert not hasattr(disthelpers, "nonsense")

@@ -1,0 +1,227 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from environments import BATCH, changed
+from harness import (
+    BIN,
+    DEADLINE,
+    ROOT,
+    SHELL_FILE,
+    in_shell,
+    run,
+    shell_command,
+    text_of,
+    wait_for_line,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import awkward_text
+
+from disthelpers.cli.variable_formats import as_sh
+
+WORKER = """
+trap 'echo USR1 >>signals' USR1; trap 'echo TERM >>signals; exit 9' TERM
+trap 'echo INT >>signals; exit 8' INT
+echo $DISTHELPERS_ATTEMPT >>attempts
+until [ -e done ]; do sleep 0.02; done; exit 0
+"""
+
+
+@pytest.fixture(params=["bash", "zsh", "dash"])
+def shell(request):
+    if not shutil.which(request.param):
+        pytest.skip(f"{request.param} is not installed")
+    return request.param
+
+
+with_relay = pytest.mark.parametrize("shell", ["bash", "zsh"], indirect=True)
+
+
+def test_every_function_works_in_strict_mode(shell):
+    script = """
+        port=$(get_unused_port); [ "$port" -gt 1023 ]
+        expand_hostlist 'n[1-2]' | compress_hostlist
+        dist_info --json | grep -c '"scheduler":"local"'
+        cat "$(write_hostfile --hosts a --slots 2)"
+        init_dist_env; sh -c 'echo $MASTER_ADDR $NNODES'
+        init_dist_env --help | grep -c '^usage'
+        init_node_info; [ "$ALL_NODES" = "$PRIMARY " ]; echo "[$SECONDARIES]"
+        echo in | run_with_retry -- cat
+    """
+    done = in_shell(shell, script)
+    assert (done.stdout, done.stderr) == ("n[1-2]\n1\na slots=2\n127.0.0.1 1\n1\n[]\nin\n", "")
+
+
+def test_a_failure_is_returned_and_sets_nothing(shell):
+    script = 'init_dist_env || echo "$? ${WORLD_SIZE-unset}"; init_node_info; echo went on'
+    done = in_shell(shell, script, env=changed(BATCH, "SLURM_JOB_NUM_NODES=9"), status=1)
+    assert done.stdout == "1 unset\n"
+
+
+def test_sourcing_is_silent_starts_no_python_and_changes_nothing(shell):
+    Path("python").write_text("#!/bin/sh\ntouch started\n")
+    Path("python").chmod(0o755)
+    script = f"""
+        trap : USR1; IFS=:; set -efu -- one two
+        [ -z "${{BASH-}}" ] || set -o posix # Or `set` would list functions.
+        state() {{ set +o; trap; set; env; umask; echo "$*"; }}
+        state "$@" >before; . '{SHELL_FILE}'; . '{SHELL_FILE}'; state "$@" >after
+    """
+    done = run(shell, "-c", script, env={"DISTHELPERS_PYTHON": "./python", "NCCL_DEBUG": "INFO"})
+    assert (done.stdout, done.stderr) == ("", "")
+    assert not Path("started").exists()
+    before, after = (set(Path(name).read_bytes().splitlines()) for name in ("before", "after"))
+    shells_own = (b"_=", b"BASH_", b"RANDOM=", b"SECONDS=", b"LINENO=", b"PIPESTATUS=", b"pipestatus=")
+    assert not [line for line in before ^ after if not line.startswith((b"_disthelpers", *shells_own))]
+
+
+def test_each_function_starts_python_once(shell):
+    Path("python").write_text(f'#!/bin/sh\necho >>starts; exec "{sys.executable}" "$@"\n')
+    Path("python").chmod(0o755)
+    calls = "get_unused_port,expand_hostlist,compress_hostlist a,dist_info,write_hostfile"
+    calls = [*calls.split(","), "init_node_info", "init_dist_env", "run_with_retry -- true"]
+    in_shell(shell, f"DISTHELPERS_PYTHON=./python; . '{SHELL_FILE}'; {'; '.join(calls)}")
+    assert len(text_of("starts")) == len(calls)
+
+
+def test_later_changes_to_the_environment_reach_only_the_command(shell):
+    Path("elsewhere").mkdir()
+    for module in ("hostlist", "argparse", "socket", "disthelpers"):
+        Path(f"elsewhere/{module}.py").write_text("raise SystemExit('wrong module')")
+    script = """
+        cd elsewhere; export PYTHONPATH=$PWD PYTHONHOME=/nowhere LD_LIBRARY_PATH=/new PATH=/bin
+        expand_hostlist 'n[1]'
+        run_with_retry -- sh -c 'echo ${PYTHONPATH##*/} $PYTHONHOME $LD_LIBRARY_PATH'
+        run_with_retry -- sh -c 'tr "\\0" "\\n" </proc/$PPID/environ | grep ^LD_LIBRARY_PATH'
+        unset LD_LIBRARY_PATH; run_with_retry -- sh -c 'echo ${LD_LIBRARY_PATH-unset}'
+    """
+    done = in_shell(shell, script, env={"LD_LIBRARY_PATH": "/old"})
+    assert done.stdout == "n1\nelsewhere /nowhere /new\nLD_LIBRARY_PATH=/old\nunset\n"
+
+
+def test_a_link_finds_its_checkout_and_a_copy_finds_the_command_on_path(shell):
+    for directory in ("a b/shell", "a b/.venv/bin", "bin"):
+        Path(directory).mkdir(parents=True)
+    Path("a b/src").symlink_to(ROOT / "src")
+    Path("a b/.venv/bin/python").write_text("#!/bin/sh\necho the checkouts\n")
+    Path("a b/.venv/bin/python").chmod(0o755)
+    shutil.copy(SHELL_FILE, "a b/shell")
+    Path("link").symlink_to("a b/shell/dist_helpers.sh")
+    assert run(shell, "-c", ". ./link; cd /; dist_info").stdout == "the checkouts\n"
+
+    shutil.copy(SHELL_FILE, "copy")
+    Path("bin/disthelpers").symlink_to(BIN / "disthelpers")
+    env = {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin"}
+    assert run(shell, "-c", ". ./copy; cd /; expand_hostlist a", env=env).stdout == "a\n"
+
+
+@pytest.mark.parametrize("python", ["/nowhere/python", "./bare"])
+def test_without_an_installation_a_call_says_how_to_get_one(shell, python):
+    Path("bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
+    Path("bare").chmod(0o755)
+    shutil.copy(SHELL_FILE, "copy")
+    for file in ("./copy", SHELL_FILE):
+        script = f"set -eu; . '{file}'; expand_hostlist a || echo $?"
+        done = run(shell, "-c", script, env={"DISTHELPERS_PYTHON": python})
+        assert done.stdout == "1\n"
+        assert "pip" in done.stderr
+        assert "Traceback" not in done.stderr
+
+
+@settings(max_examples=25)
+@given(st.lists(awkward_text, min_size=1, max_size=5))
+def test_values_survive_quoting(shell, values):
+    code = as_sh({f"V{index}": value for index, value in enumerate(values)})
+    words = " ".join(f'"$V{index}"' for index in range(len(values)))
+    done = run(shell, "-c", f'eval "$1"; printf "%s\\0" {words}', shell, code)
+    assert done.stdout.split("\0")[:-1] == values
+    assert not os.listdir()
+
+
+@settings(max_examples=4)
+@given(st.lists(awkward_text, min_size=4, max_size=8))
+def test_retry_passes_arguments_intact(shell, arguments):
+    done = in_shell(shell, 'run_with_retry -- printf "%s\\0" "$@"', *arguments)
+    assert done.stdout.split("\0")[:-1] == arguments
+
+
+def test_a_command_string_is_split_and_globbed_but_not_evaluated(shell):
+    Path("a.txt").touch()
+    command = 'printf [%s]\n"x y" $HOME ; | *.txt none* ~'
+    done = in_shell(shell, 'run_with_retry "$1"', command)
+    assert done.stdout == '["x][y"][$HOME][;][|][a.txt][none*][~]'
+
+
+def test_a_command_string_may_name_a_function_that_changes_the_shell(shell):
+    script = """
+        calls=0
+        flaky() { calls=$((calls + 1)); sh -c 'echo $DISTHELPERS_ATTEMPT'; [ $calls = "$1" ]; }
+        run_with_retry "flaky 3" "" 0
+        inner() { run_with_retry false 2 0; }
+        run_with_retry inner 2 0.01 || echo "$? $calls ${DISTHELPERS_ATTEMPT-unset}"
+    """
+    done = in_shell(shell, script)
+    assert done.stdout == "1\n2\n3\n1 3 unset\n"
+    assert (done.stderr.count("false failed"), done.stderr.count("inner failed")) == (4, 2)
+
+
+def test_both_forms_return_the_last_status(shell):
+    Path("fail").write_text("exit 1$DISTHELPERS_ATTEMPT")
+    Path("sleep").write_text('#!/bin/sh\necho "slept $1"\n')
+    Path("sleep").chmod(0o755)
+    script = """
+        PATH=$PWD:$PATH
+        run_with_retry "sh fail" || echo $?
+        run_with_retry --tries 2 --wait 0 -- sh fail || echo $?
+    """
+    assert in_shell(shell, script).stdout == "slept 4\nslept 4\n13\n12\n"
+
+
+@pytest.mark.parametrize("arguments", ["", "' '", "true x", "true 2 -1", "python train.py a b"])
+def test_bad_arguments_to_the_string_form(shell, arguments):
+    assert "use run_with_retry" in in_shell(shell, f"run_with_retry {arguments}", status=2).stderr
+
+
+def start_worker(shell, script):
+    Path("worker").write_text(WORKER)
+    process = subprocess.Popen(
+        shell_command(shell, script), stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    wait_for_line("attempts")
+    return process
+
+
+@with_relay
+@pytest.mark.parametrize(
+    ("trap", "output"),
+    [(":", ""), ("trap 'echo mine' USR1", "mine\n"), ("trap 'kill -USR1 1234567' HUP", "")],
+)
+def test_a_warning_signal_is_relayed_and_the_script_goes_on(shell, trap, output):
+    script = f"{trap}; trap >before; run_with_retry -- sh worker; trap >after; echo $?"
+    with start_worker(shell, script) as process:
+        process.send_signal(signal.SIGUSR1)
+        assert wait_for_line("signals") == "USR1"
+        Path("done").touch()
+        assert process.communicate(timeout=DEADLINE)[0] == f"{output}0\n"
+    assert text_of("before") == text_of("after")
+
+
+@with_relay
+@pytest.mark.parametrize(("trap", "output"), [(":", ""), ("trap 'echo mine' TERM", "mine\n9\n")])
+def test_term_reaches_the_command_and_then_the_script(shell, trap, output):
+    with start_worker(shell, f"{trap}; run_with_retry --wait 0 -- sh worker || echo $?") as process:
+        process.terminate()
+        assert process.communicate(timeout=DEADLINE)[0] == output
+    assert (text_of("attempts"), text_of("signals")) == ("1\n", "TERM\n")
+
+
+def test_ctrl_c_arrives_once_and_ends_the_script(shell):
+    with start_worker(shell, "run_with_retry --wait 0 -- sh worker || :; echo went on") as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate(timeout=DEADLINE)[0] == ""
+    assert (text_of("attempts"), text_of("signals")) == ("1\n", "INT\n")
