@@ -100,13 +100,18 @@ def test_heterogeneous_job_and_step(cluster):
 def test_heterogeneous_salloc_and_login_to_its_second_component(cluster):
     login = "env -i PATH=$PATH SLURM_CONF=$SLURM_CONF SLURM_JOB_ID=$SLURM_JOB_ID_HET_GROUP_1"
     done = cluster.salloc("-N1 -w gpu11 --gres=gpu:2 : -N1 -w gpu2", f"{INFO}; {login} {INFO}")
-    assert [layout(info) for info in objects(done.stdout)] == [[("gpu11", 2, 2), ("gpu2", 1, 0)]] * 2
+    assert [layout(info) for info in objects(done.stdout)] == [
+        [("gpu11", 2, 2), ("gpu2", 1, 0)]
+    ] * 2
 
 
 def test_array_tasks(cluster):
     job = cluster.sbatch("--array=4,7", INFO)
     tasks = objects(job.output)
-    assert [(t["array_job_id"], t["array_task_id"]) for t in tasks] == [(job.id, "4"), (job.id, "7")]
+    assert [(t["array_job_id"], t["array_task_id"]) for t in tasks] == [
+        (job.id, "4"),
+        (job.id, "7"),
+    ]
     assert len(set(column(tasks, "job_id"))) == 2
 
 

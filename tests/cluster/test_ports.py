@@ -34,7 +34,9 @@ def picks(count):
 
 
 def with_setting(**settings):
-    writes = (f"echo {value} >/proc/sys/net/{name.replace('__', '/')}" for name, value in settings.items())
+    writes = (
+        f"echo {value} >/proc/sys/net/{name.replace('__', '/')}" for name, value in settings.items()
+    )
     return " && ".join([*writes, "ip link set lo up"])
 
 

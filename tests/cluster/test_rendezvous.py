@@ -151,7 +151,9 @@ def test_the_interface_setting_picks_the_network(cluster):
 
 @pytest.mark.parametrize(("interface", "message"), [("hsn0", "eth0, ib0"), ("lo", "loopback")])
 def test_a_bad_interface_fails_every_rank_at_once(cluster, interface, message):
-    done = cluster.salloc("-N3", f"srun {EXEC} true", env={"DISTHELPERS_INTERFACE": interface}, status=1)
+    done = cluster.salloc(
+        "-N3", f"srun {EXEC} true", env={"DISTHELPERS_INTERFACE": interface}, status=1
+    )
     assert done.stderr.count(f"DISTHELPERS_INTERFACE='{interface}'") == 3
     assert message in done.stderr
 

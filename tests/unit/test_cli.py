@@ -47,7 +47,9 @@ def test_json_and_dotenv_keep_values(value):
 
 
 def test_importing_the_package_loads_nothing_else():
-    program = "import sys; old = set(sys.modules); import disthelpers; print(*set(sys.modules) - old)"
+    program = (
+        "import sys; old = set(sys.modules); import disthelpers; print(*set(sys.modules) - old)"
+    )
     assert run(sys.executable, "-c", program).stdout == "disthelpers\n"
 
 

@@ -10,7 +10,9 @@ from harness import BIN, ROOT, cli, run
 
 from disthelpers import init_dist_env
 
-ONE_NODE = "SLURM_JOB_NODELIST=localhost SLURM_JOB_NUM_NODES=1 SLURM_NNODES=1 SLURMD_NODENAME=localhost"
+ONE_NODE = (
+    "SLURM_JOB_NODELIST=localhost SLURM_JOB_NUM_NODES=1 SLURM_NNODES=1 SLURMD_NODENAME=localhost"
+)
 LOCAL_BATCH = changed(BATCH, f"{ONE_NODE} SLURM_TASKS_PER_NODE=1 SLURM_GPUS_ON_NODE=4")
 LOCAL_STEP = changed(
     STEP,
@@ -102,7 +104,9 @@ def test_replacing_an_unknown_launchers_ranks_is_not_silent():
 def test_exec_becomes_the_command_and_passes_its_arguments_on():
     arguments = ["", "--", "-h", "a b", "$(x)", "\udcff", "--for"]
     script = 'echo $$; exec "$0" exec -- sh -c \'echo $$; printf "[%s]" "$@"\' sh "$@"'
-    before, after, printed = run("sh", "-c", script, BIN / "disthelpers", *arguments).stdout.split("\n")
+    before, after, printed = run("sh", "-c", script, BIN / "disthelpers", *arguments).stdout.split(
+        "\n"
+    )
     assert before == after
     assert printed == "".join(f"[{argument}]" for argument in arguments)
 
@@ -111,7 +115,8 @@ def test_exec_becomes_the_command_and_passes_its_arguments_on():
 @pytest.mark.parametrize("ctype", [None, "C", "C.UTF-8"])
 def test_the_command_inherits_nothing_from_python(subcommand, ctype):
     env = {"LANG": None, "LC_ALL": None, "LC_CTYPE": ctype}
-    probe = ["sh", "-c", "echo ${LC_CTYPE-unset}; grep SigIgn /proc/self/status; ls /proc/self/fd"]
+    ignored = "grep SigIgn /proc/self/status | tail -c 8"  # The higher signals are glibc's own.
+    probe = ["sh", "-c", f"echo ${{LC_CTYPE-unset}}; {ignored}; ls /proc/self/fd"]
     assert cli(subcommand, "--", *probe, env=env).stdout == run(*probe, env=env).stdout
 
 

@@ -121,7 +121,10 @@ def test_an_arbitrary_step_without_its_list_does_not_guess_the_head():
         (SALLOC, "salloc"),
         (changed(STEP | SALLOC, "SLURM_STEP_ID=4294967290"), "salloc"),
         (STEP | BATCH, "batch"),
-        (changed(STEP, "SLURM_PROCID=0 SLURM_GTIDS=0 SLURMD_NODENAME=gpu2 SLURM_NODEID=0"), "batch"),
+        (
+            changed(STEP, "SLURM_PROCID=0 SLURM_GTIDS=0 SLURMD_NODENAME=gpu2 SLURM_NODEID=0"),
+            "batch",
+        ),
         ({"SLURM_JOB_ID": "12"}, "ssh"),
     ],
 )
@@ -161,7 +164,9 @@ def test_mpi_accepts_only_a_layout_that_fits_this_rank():
     assert (job_in(env).node_rank, job_in(env).primary) == (2, "gpu1")
     # Six ranks as 4 + 2 on the first two nodes look like 2 + 2 + 2 but for this rank's number.
     assert job_in(changed(env, "SLURMD_NODENAME=gpu2")).nodes == ()
-    uneven = changed(env, "SLURM_JOB_CPUS_PER_NODE=6,2,4 SLURM_CPUS_PER_TASK=2 SLURMD_NODENAME=gpu1")
+    uneven = changed(
+        env, "SLURM_JOB_CPUS_PER_NODE=6,2,4 SLURM_CPUS_PER_TASK=2 SLURMD_NODENAME=gpu1"
+    )
     uneven = changed(uneven, "OMPI_COMM_WORLD_LOCAL_SIZE=3 OMPI_COMM_WORLD_RANK=1")
     assert [node.slots for node in job_in(uneven).nodes] == [3, 1, 2]
 

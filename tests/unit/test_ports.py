@@ -99,6 +99,8 @@ def test_only_a_fresh_port_can_be_adopted_and_only_once():
     assert not adopt_port(never_picked)
 
 
-@pytest.mark.parametrize("arguments", ["-n -1", "-n x", "--range 5", "--range 9-8", "--range 1-70000"])
+@pytest.mark.parametrize(
+    "arguments", ["-n -1", "-n x", "--range 5", "--range 9-8", "--range 1-70000"]
+)
 def test_bad_arguments(arguments):
     assert "error" in cli("port", *arguments.split(), status=2).stderr

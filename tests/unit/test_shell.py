@@ -76,8 +76,18 @@ def test_sourcing_is_silent_starts_no_python_and_changes_nothing(shell):
     assert (done.stdout, done.stderr) == ("", "")
     assert not Path("started").exists()
     before, after = (set(Path(name).read_bytes().splitlines()) for name in ("before", "after"))
-    shells_own = (b"_=", b"BASH_", b"RANDOM=", b"SECONDS=", b"LINENO=", b"PIPESTATUS=", b"pipestatus=")
-    assert not [line for line in before ^ after if not line.startswith((b"_disthelpers", *shells_own))]
+    shells_own = (
+        b"_=",
+        b"BASH_",
+        b"RANDOM=",
+        b"SECONDS=",
+        b"LINENO=",
+        b"PIPESTATUS=",
+        b"pipestatus=",
+    )
+    assert not [
+        line for line in before ^ after if not line.startswith((b"_disthelpers", *shells_own))
+    ]
 
 
 def test_each_function_starts_python_once(shell):
