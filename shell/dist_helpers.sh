@@ -11,6 +11,7 @@ dist_info() { (_disthelpers_exec info "$@"); }
 write_hostfile() { (_disthelpers_exec hostfile "$@"); }
 init_node_info() { _disthelpers_eval node-info "$@"; }
 init_dist_env() { _disthelpers_eval env "$@"; }
+load_fabric_env() { _disthelpers_eval fabric "$@"; }
 
 # run_with_retry "$CMD" [TRIES [WAIT]]
 # run_with_retry [options] -- CMD ARG...

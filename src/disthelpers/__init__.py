@@ -13,6 +13,7 @@ __all__ = [
     "compress_hostlist",
     "current_job",
     "expand_hostlist",
+    "fabric_env",
     "get_unused_port",
     "get_unused_ports",
     "init_dist_env",
@@ -23,12 +24,13 @@ __all__ = [
 
 TYPE_CHECKING = False  # Importing it from typing would cost more than this whole file.
 if TYPE_CHECKING:
+    from .dist_env import init_dist_env
     from .errors import DistHelpersError
+    from .fabric.load import fabric_env
     from .hostfile import read_hostfile, write_hostfile
     from .hostlists import compress_hostlist, expand_hostlist
     from .job import Job, Node, current_job
     from .ports import get_unused_port, get_unused_ports
-    from .rendezvous.dist_env import init_dist_env
     from .retry import run_with_retry
 else:
     _EXPORTS = {
@@ -37,7 +39,8 @@ else:
         "hostlists": ["compress_hostlist", "expand_hostlist"],
         "job": ["Job", "Node", "current_job"],
         "ports": ["get_unused_port", "get_unused_ports"],
-        "rendezvous.dist_env": ["init_dist_env"],
+        "dist_env": ["init_dist_env"],
+        "fabric.load": ["fabric_env"],
         "retry": ["run_with_retry"],
     }
 

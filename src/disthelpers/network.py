@@ -61,6 +61,10 @@ def is_routable(ip: str) -> bool:
     return not is_loopback(ip) and not ip.startswith(("169.254.", "fe80:"))
 
 
+def is_host_only(address: Address) -> bool:
+    return address.interface.startswith(_HOST_ONLY_PREFIXES) and not address.has_default_route
+
+
 def choose_address(
     addresses: Sequence[Address], *, named: Sequence[str], peers: Sequence[str], wanted: str = ""
 ) -> Address | None:
@@ -78,7 +82,7 @@ def choose_address(
     def merit(address: Address) -> tuple[int, ...]:
         return (
             any(_same_subnet(address, peer) for peer in others),
-            address.has_default_route or not address.interface.startswith(_HOST_ONLY_PREFIXES),
+            not is_host_only(address),
             ":" not in address.ip or all(":" in peer for peer in others or [""]),
             len(named) - named.index(address.ip) if address.ip in named else 0,
             address.has_default_route,

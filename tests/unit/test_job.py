@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disthelpers import DistHelpersError, Node, current_job
-from disthelpers.hardware import local_gpus
+from disthelpers.hardware.gpus import local_gpus
 from disthelpers.job.discovery import describe
 from disthelpers.job.origin import UNKNOWN_ORIGIN, Origin
 from disthelpers.job.scontrol import parse_records

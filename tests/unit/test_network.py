@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from disthelpers import DistHelpersError
+from disthelpers.addresses import node_addresses
 from disthelpers.network import Address, choose_address, local_addresses
-from disthelpers.rendezvous.locate import node_addresses
 
 LO = Address("127.0.0.1", "255.0.0.0", "lo")
 DOCKER = Address("172.17.0.1", "255.255.0.0", "docker0")

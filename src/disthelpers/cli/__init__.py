@@ -23,6 +23,7 @@ COMMANDS = {
     "exec": "set those variables for this task, then become a command",
     "node-info": "print PRIMARY, PRIMARY_PORT, SECONDARIES and ALL_NODES",
     "hostfile": "write a hostfile",
+    "fabric": "print the fabric variables for this node",
     "retry": "run a command again when it fails",
 }
 _INTERNAL_COMMANDS = ["_endpoint"]
@@ -69,7 +70,9 @@ def _dispatch(argv: list[str]) -> int:
     module = __import__(f"{__name__}.{argv[0].replace('-', '_')}", fromlist=["run"])
     parser = _parser(f"disthelpers {argv[0]}", module.__doc__)
     module.configure(parser)
-    return int(module.run(parser.parse_args(argv[1:])) or 0)
+    # Options may stand between presets. That parser cannot take a trailing command.
+    parse = parser.parse_intermixed_args if argv[0] == "fabric" else parser.parse_args
+    return int(module.run(parse(argv[1:])) or 0)
 
 
 def _parser(name: str, description: str | None) -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ example:
 import argparse
 import os
 
-from ..rendezvous.dist_env import dist_env_changes
+from ..dist_env import dist_env_changes
 from .arguments import add_framework
 from .variable_formats import FORMATS, add_format
 

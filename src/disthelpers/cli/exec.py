@@ -8,8 +8,8 @@ import argparse
 import os
 import signal
 
+from ..dist_env import init_dist_env
 from ..errors import StartError
-from ..rendezvous.dist_env import init_dist_env
 from .arguments import add_command, add_framework, command_of
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from .. import hardware
+from ..hardware.gpus import local_gpus
 from . import scontrol, variables
 from .allocation import AskSlurm, describe_allocation
 from .launchers import inherited_launch_variables, innermost_launcher
@@ -95,7 +95,7 @@ def _without_launcher(job: Job, env: Environment, hostname: str, ask_slurm: AskS
         return describe_step(job, env)
     if job.scheduler == "slurm":
         return describe_allocation(job, env, hostname, ask_slurm)
-    gpus, gpu_source = hardware.local_gpus(env)
+    gpus, gpu_source = local_gpus(env)
     slot_source = gpu_source if gpus else "one, as there are no GPUs"
     node = Node(hostname, gpus or 1, gpus)
     return learn(

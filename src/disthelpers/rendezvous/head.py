@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .. import network, settings
+from ..addresses import node_addresses
 from ..errors import DeadlineError, DistHelpersError
 from ..interpreter import own_command
 from ..job import Job
 from ..ports import get_unused_port
-from .locate import node_addresses
 
 _PROBE_TIMEOUT = 60
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from .. import hardware, network, ownership, settings
-from ..errors import quoted, warn
-from ..job import Job, Node, discover, known_slots, stale_variables
-from ..job.model import learn
-from ..ownership import Changes
-from .frameworks import framework_named
-from .master import settle_master
+from . import network, ownership, settings
+from .addresses import address_toward_job
+from .errors import quoted, warn
+from .hardware.gpus import masked_gpus
+from .job import Job, Node, discover, known_slots, stale_variables
+from .job.model import learn
+from .ownership import Changes
+from .rendezvous.frameworks import framework_named
+from .rendezvous.master import settle_master
 
 
 def init_dist_env(framework: str = "torch") -> dict[str, str]:
@@ -50,6 +52,10 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
 
     job, master = settle_master(job, ownership.applied(env, changes))
     changes |= master | variables_for(job)
+    if job.launcher and env.get(settings.LOADED_FABRIC):
+        from .fabric.load import reload_fabric  # Slow to import, and not everyone uses it.
+
+        changes |= reload_fabric(job, ownership.applied(env, changes))
     changes |= _gloo_interface(job, ownership.applied(env, changes))
     _warn_if_gpu_is_hidden(job, env)
     return {name: value for name, value in changes.items() if value is not None or name in env}
@@ -78,29 +84,30 @@ def _as_sole_rank(job: Job) -> Job:
 def _gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
     """Gloo listens where the host name points, so name an interface if that is the wrong place."""
     name = "GLOO_SOCKET_IFNAME"
-    if ownership.users_value(env, name) or job.launcher == "external":
+    is_not_ours = name in env and ownership.scope_of(env, name) != "gloo"
+    if is_not_ours or job.launcher == "external":
         return {}
     if job.num_nodes == 1:
         return ownership.release(env, name)
-    local = network.local_addresses()
-    named = network.resolve(os.uname().nodename)
-    master = network.resolve(env.get("MASTER_ADDR", ""))
-    wanted = env.get(settings.INTERFACE, "")
     if job.node_name is None:  # A login host's interfaces say nothing about the nodes'.
+        wanted = env.get(settings.INTERFACE, "")
         is_one_name = wanted and not set(wanted) & set(", ")
-        return ownership.claim(name, wanted, "") if is_one_name else ownership.release(env, name)
-    best = network.choose_address(local, named=master + named, peers=master, wanted=wanted)
-    own = {address.ip for address in local}
+        return (
+            ownership.claim(name, wanted, "gloo") if is_one_name else ownership.release(env, name)
+        )
+    local = network.local_addresses()
+    best = address_toward_job(local, job, env)
+    own, named = {address.ip for address in local}, network.resolve(os.uname().nodename)
     gloos_choice = next((ip for ip in named if ip in own or network.is_loopback(ip)), None)
     if best is None or best.ip == gloos_choice:
         return ownership.release(env, name)
-    return ownership.claim(name, best.interface, job.node_name)
+    return ownership.claim(name, best.interface, "gloo")
 
 
 def _warn_if_gpu_is_hidden(job: Job, env: Mapping[str, str]) -> None:
     bindings = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
     per_task = env.get("SLURM_GPUS_PER_TASK") or any("gpu" in env.get(n, "") for n in bindings)
-    masked = hardware.masked_gpus(env)
+    masked = masked_gpus(env)
     if job.launcher == "srun" and per_task and masked and masked[0] <= (job.local_rank or 0):
         warn(
             f"rank {job.rank} on {job.node_name} has LOCAL_RANK={job.local_rank} but sees only "

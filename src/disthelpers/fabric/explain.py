@@ -1,0 +1,70 @@
+"""The text of ``fabric --explain``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..hardware.sysfs import read
+from .plan import Plan
+from .review import review
+from .selection import roce_v2_gid, select_ports
+
+_LINK_LAYERS = {"infiniband": "InfiniBand", "roce": "Ethernet"}
+
+
+def explain(plan: Plan) -> str:
+    sections = {
+        "Hardware": _hardware(plan),
+        f"Variables (presets: {', '.join(plan.presets) or 'none'})": _variables(plan),
+        "Review of what is already set": _review(plan),
+        "Warnings": [*(notice.text for notice in plan.notices), *_host_settings(plan)],
+    }
+    return "\n".join(
+        f"{title}\n" + ("".join(f"  {line}\n" for line in lines) or "  none\n")
+        for title, lines in sections.items()
+    )
+
+
+def _hardware(plan: Plan) -> Iterator[str]:
+    machine = plan.context.machine
+    rows = [("machine", machine.product)] if machine.product else []
+    rows += [
+        ("GPUs", f"{len(machine.gpus)} {machine.gpu_vendor}" if machine.gpu_vendor else "none")
+    ]
+    rows += [("EFA", f"{len(machine.efa)}: {' '.join(machine.efa)}")] if machine.efa else []
+    rows += [(nic.name, f"Slingshot, {'up' if nic.is_up else 'DOWN'}") for nic in machine.slingshot]
+    layer = next((_LINK_LAYERS[name] for name in plan.presets if name in _LINK_LAYERS), None)
+    selection = select_ports(machine, layer)
+    for port in machine.ports:
+        facts = [port.link_layer, port.state]
+        facts += [f"{port.rate:g} Gb/s"] if port.rate and port.is_active else []
+        facts += [f"RoCE v2 GID index {gid.slot}"] if (gid := roce_v2_gid(port)) else []
+        role = f"left out: {selection.left_out[port]}" if port in selection.left_out else "compute"
+        rows.append((str(port), f"{', '.join(facts)}; {role if layer else 'not used'}"))
+    rows.append(("interface", plan.context.interface or "none that could reach other nodes"))
+    width = max(len(name) for name, _ in rows)
+    return (f"{name:<{width}}  {text}" for name, text in rows)
+
+
+def _variables(plan: Plan) -> Iterator[str]:
+    for name, decision in plan.decisions.items():
+        yield f"{name}={decision.value}"
+        yield f"    {decision.origin}: {decision.reason}".rstrip(": ")
+
+
+def _review(plan: Plan) -> Iterator[str]:
+    for name, decision, verdict in review(plan):
+        line = f"{name}={decision.value} ({decision.origin}): {verdict.kind}"
+        yield f"{line}: {verdict.text}" if verdict.text else line
+
+
+def _host_settings(plan: Plan) -> Iterator[str]:
+    """RCCL warns of these itself, and only an administrator can change them."""
+    machine = plan.context.machine
+    if machine.gpu_vendor == "amd":
+        if read(f"{machine.root}/proc/sys/kernel/numa_balancing") == "1":
+            yield "kernel.numa_balancing is 1, which makes RCCL's speed vary"
+        arguments = read(f"{machine.root}/proc/cmdline")
+        is_exempt = machine.slingshot or machine.product == "Virtual Machine"
+        if arguments and "iommu=pt" not in arguments and not is_exempt:
+            yield "the kernel command line lacks iommu=pt, so RCCL may hang"

@@ -1,0 +1,58 @@
+"""Looks for NCCL's version and plugins in the file system, without loading anything."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+from ..hardware.sysfs import listing, read
+
+_SYSTEM_DIRECTORIES = (
+    *("/usr/lib64", "/usr/lib", "/usr/local/lib"),
+    *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu"),
+)
+# The NCCL that each ROCm release's RCCL is based on, at least.
+_RCCL_BASES = {(6, 4): (2, 22), (6, 3): (2, 21), (0, 0): (2, 7)}
+
+Version = tuple[int, int]
+
+
+def is_loadable(library: str, env: Mapping[str, str], root: str) -> bool:
+    if any(os.path.exists(os.path.join(path, library)) for path in _directories(env, root)):
+        return True
+    return f"/{library}\0" in read(f"{root}/etc/ld.so.cache", limit=1 << 24)
+
+
+def nccl_version(env: Mapping[str, str], root: str, *, is_rccl: bool) -> Version | None:
+    """Return the NCCL version, or the one RCCL is based on, that a program would likely load."""
+    packages = " ".join(_python_packages(env))  # PyTorch's wheels bring their own library.
+    if is_rccl:
+        installed = read(f"{env.get('ROCM_PATH') or root + '/opt/rocm'}/.info/version")
+        rocm = _find(r"\btorch-\S+\+rocm", packages) or _find("^", installed)
+        return rocm and next(base for release, base in _RCCL_BASES.items() if rocm >= release)
+    libraries = (name for path in _directories(env, root) for name in listing(path))
+    return (
+        _find(r"\bnvidia_nccl_cu[0-9]+-", packages)
+        or _find("^v?", env.get("NCCL_VERSION", ""))  # Container images say it.
+        or _find(r"\blibnccl\.so\.", " ".join(name for name in libraries if "nccl" in name))
+    )
+
+
+def _find(prefix: str, text: str) -> Version | None:
+    match = re.search(prefix + r"([0-9]{1,3})\.([0-9]{1,3})", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _directories(env: Mapping[str, str], root: str) -> list[str]:
+    listed = [path for path in env.get("LD_LIBRARY_PATH", "").split(":") if path]
+    return [*listed, *(root + path for path in (*listed, *_SYSTEM_DIRECTORIES))]
+
+
+def _python_packages(env: Mapping[str, str]) -> Iterator[str]:
+    for directory in env.get("PATH", "").split(":"):
+        if os.path.exists(f"{directory}/python3"):
+            for name in listing(f"{directory}/../lib"):
+                if name.startswith("python3"):
+                    yield from listing(f"{directory}/../lib/{name}/site-packages")
+            return

@@ -1,0 +1,205 @@
+"""What each fabric and each GPU stack needs on a given node."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Union
+
+from ..hardware.gpus import stacked_masks
+from ..hardware.machine import Machine
+from . import libraries
+from . import variables as v
+from .selection import is_ipv4, roce_v2_gid, select_ports
+from .variables import Variable
+
+# aws-ofi-nccl requires GPUDirect RDMA on these (src/platform-aws.cpp).
+HAS_DEVICE_RDMA = re.compile(r"(p4de?|p5e?|p5en|p6-b[23]00)\.(24|48)xlarge")
+_PLUGIN_DIRECTORIES = ("lib", "lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
+_MAX_NCCL_ADAPTERS = 32
+
+
+class Context(NamedTuple):
+    machine: Machine
+    env: Mapping[str, str]  # With the values that the user, the site and the libraries' files set.
+    job_id: str | None
+    interface: str | None  # The one that reaches the other nodes.
+    named: tuple[str, ...]  # The presets that were asked for by name.
+
+    def nccl_version(self) -> libraries.Version | None:
+        is_rccl = self.machine.gpu_vendor in ("amd", "hygon") or "rocm" in self.named
+        return libraries.nccl_version(self.env, self.machine.root, is_rccl=is_rccl)
+
+
+class Notice(NamedTuple):
+    text: str
+    is_about_this_node: bool = True  # The others are likely the same on every node.
+
+
+Offer = tuple[Variable, str]
+Advice = Iterator[Union[Offer, Notice]]
+
+
+class Preset(NamedTuple):
+    is_present: Callable[[Machine], bool]
+    advise: Callable[[Context], Advice]
+
+
+def control_interface(context: Context) -> Advice:
+    if context.interface:
+        yield v.NCCL_INTERFACE, f"={context.interface}"
+        yield v.GLOO_INTERFACE, context.interface
+        if "OMPI_MCA_btl_tcp_if_exclude" not in context.env:  # Open MPI refuses to have both.
+            yield v.MPI_INTERFACE, context.interface
+
+
+def _efa(context: Context) -> Advice:
+    yield v.EFA_PROVIDER, "efa"
+    if not is_true(context.env.get(v.EFA_HUGE_PAGES.name, "")):  # libfabric aborts on both.
+        yield v.EFA_FORK_SAFE, "1"
+    yield v.EFA_HUGE_PAGES, "0"
+    if context.machine.efa and HAS_DEVICE_RDMA.fullmatch(context.machine.product):
+        yield v.EFA_DEVICE_RDMA, "1"
+    yield from _libfabric_plugin(context)
+    yield from _device_files(context)
+
+
+def _infiniband(context: Context) -> Advice:
+    return _verbs(context, "InfiniBand")
+
+
+def _roce(context: Context) -> Advice:
+    yield from _verbs(context, "Ethernet")
+    ports = select_ports(context.machine, "Ethernet").chosen
+    gids = {port: gid for port in ports if (gid := roce_v2_gid(port))}
+    if lacking := [str(port) for port in ports if port.gids and port not in gids]:
+        yield Notice(f"no routable RoCE v2 address on {', '.join(lacking)}")
+    if not gids or lacking:
+        return
+    if not any(map(is_ipv4, gids.values())):
+        yield v.GID_FAMILY, "AF_INET6"
+    # NCCL searches the table from 2.21, but until 2.26 stumbles over its unused slots.
+    has_gaps = any(port.gids.index(gid) != gid.slot for port, gid in gids.items())
+    version = context.nccl_version()
+    if version and version < ((2, 26) if has_gaps else (2, 21)):
+        slots = sorted({gid.slot for gid in gids.values()})
+        if len(slots) == 1:
+            yield v.GID_INDEX, str(slots[0])
+        else:
+            yield Notice(
+                f"the RoCE v2 GID indexes differ ({slots}), which needs NCCL 2.26 or later"
+            )
+
+
+def _verbs(context: Context, link_layer: str) -> Advice:
+    selection = select_ports(context.machine, link_layer)
+    yield from map(Notice, selection.faults)
+    if selection.faults and not selection.chosen:
+        yield Notice(f"no {link_layer} RDMA port is active, so NCCL may fall back to TCP")
+    if selection.needs_a_list:
+        chosen = selection.chosen
+        with_several_ports = {port.adapter for port in context.machine.ports if port.number > 1}
+        is_short = len(chosen) <= _MAX_NCCL_ADAPTERS  # NCCL drops further entries.
+        listed = chosen if is_short else [p for p in context.machine.ports if p not in chosen]
+        names = [str(p) if p.adapter in with_several_ports else p.adapter for p in listed]
+        yield v.NCCL_ADAPTERS, ("=" if is_short else "^=") + ",".join(names)
+        yield v.UCX_ADAPTERS, ",".join(map(str, chosen))
+    yield from _device_files(context)
+
+
+def _slingshot(context: Context) -> Advice:
+    # Not NCCL_NET: a job on one node has no Slingshot network, and forcing the plugin fails it.
+    yield v.GPUDIRECT_LEVEL, "PHB"
+    yield v.CROSS_NIC, "1"
+    yield v.CXI_HOST_REGISTER, "1"
+    yield v.CXI_QUEUE_SIZE, "131072"
+    yield v.CACHE_MONITOR, "userfaultfd"
+    yield from (Notice(f"{nic.name} is DOWN") for nic in context.machine.slingshot if not nic.is_up)
+    yield from _libfabric_plugin(context)
+
+
+def _tcp(context: Context) -> Advice:
+    if "tcp" in context.named:  # `auto` may just not see the adapters, as on a login host.
+        yield v.NCCL_TRANSPORT, "Socket"
+        yield v.NCCL_NO_VERBS, "1"
+
+
+def _rocm(context: Context) -> Advice:
+    yield v.FINE_GRAIN, "1"
+    directory = f"/tmp/miopen-{_user_name()}-{context.job_id or 'local'}"
+    yield v.MIOPEN_DATABASE, directory
+    yield v.MIOPEN_CACHE, directory
+    if problem := stacked_masks(context.env):
+        yield Notice(problem)
+
+
+def _libfabric_plugin(context: Context) -> Advice:
+    def is_loadable(library: str) -> bool:
+        return libraries.is_loadable(library, context.env, context.machine.root)
+
+    stem = "librccl-net" if context.machine.gpu_vendor in ("amd", "hygon") else "libnccl-net"
+    if wanted := context.env.get(v.NET_PLUGIN.name):
+        names = [(name, f"{stem}-{name}.so") for name in wanted.split(",")]
+        if wanted == "none" or any(is_loadable(name) for pair in names for name in pair):
+            return
+    elif is_loadable(f"{stem}.so"):
+        return
+    elif is_loadable(f"{stem}-ofi.so"):
+        yield v.NET_PLUGIN, "ofi"
+        return
+    remedy = "install aws-ofi-nccl, unless your container has it"
+    for directory in (f"/opt/amazon/ofi-nccl/{name}" for name in _PLUGIN_DIRECTORIES):
+        if any(
+            os.path.exists(f"{context.machine.root}{directory}/{stem}{e}.so") for e in ("", "-ofi")
+        ):
+            remedy = f"add {directory} to LD_LIBRARY_PATH"
+    yield Notice(
+        f"the NCCL plugin ({wanted or stem + '.so'}) is not on the library path, "
+        f"so NCCL would fall back to TCP; {remedy}",
+        is_about_this_node=False,
+    )
+
+
+def _device_files(context: Context) -> Advice:
+    if names := context.machine.without_device_file:
+        yield Notice(f"/dev/infiniband lacks {', '.join(names)}; pass it to the container")
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def is_true(value: str) -> bool:
+    """As libfabric reads a boolean."""
+    return value.lower() in ("1", "true", "yes", "on")
+
+
+def _has_link_layer(name: str) -> Callable[[Machine], bool]:
+    return lambda machine: any(port.link_layer == name for port in machine.ports)
+
+
+# In the order in which `auto` tries them: EFA and Slingshot nodes have other adapters too.
+FABRICS = {
+    "efa": Preset(lambda machine: bool(machine.efa), _efa),
+    "slingshot": Preset(lambda machine: bool(machine.slingshot), _slingshot),
+    "infiniband": Preset(_has_link_layer("InfiniBand"), _infiniband),
+    "roce": Preset(_has_link_layer("Ethernet"), _roce),
+    "tcp": Preset(lambda _: True, _tcp),
+}
+# Hygon's stack derives from ROCm, and its maker documents no variables of its own.
+GPU_LAYERS = {
+    "rocm": Preset(lambda machine: machine.gpu_vendor == "amd", _rocm),
+    "dcu": Preset(lambda machine: machine.gpu_vendor == "hygon", _rocm),
+}
+PRESETS = FABRICS | GPU_LAYERS
+
+
+def detect_fabric(machine: Machine) -> str:
+    name = next(name for name, preset in FABRICS.items() if preset.is_present(machine))
+    is_roce = name == "infiniband" and select_ports(machine).link_layer == "Ethernet"
+    return "roce" if is_roce else name

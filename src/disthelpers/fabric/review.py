@@ -1,0 +1,267 @@
+"""Verdicts on the fabric variables that the user, the site or a library's file has set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..network import is_host_only, is_loopback
+from . import matching
+from .plan import Decision, Plan
+from .presets import HAS_DEVICE_RDMA, Context, is_true
+from .selection import roce_v2_gid, select_ports
+
+_PREFIXES = (
+    *("NCCL_", "RCCL_", "TORCH_NCCL_", "FI_", "UCX_", "GLOO_", "RDMAV_"),
+    *("OMPI_MCA_btl", "OMPI_MCA_mca_base_param", "OMPI_MCA_mpi_warn", "HSA_", "MIOPEN_"),
+)
+_LACKS_DEVICE_RDMA = re.compile(r"(p3dn|g4dn|g5|c5n|m5d?n|r5d?n|i3en)\..*")
+_PROVIDERS = "cxi efa lnx mrail net ofi_rxd ofi_rxm opx psm2 psm3 shm sm2 sockets tcp ucx udp verbs"
+_FALLS_BACK = "so NCCL silently falls back to TCP"
+
+
+class Verdict(NamedTuple):
+    kind: str
+    text: str
+
+    @property
+    def is_serious(self) -> bool:
+        return self.kind in ("fatal", "no match", "wrong match")
+
+
+class Finding(NamedTuple):
+    name: str
+    decision: Decision
+    verdict: Verdict
+
+
+def review(plan: Plan) -> list[Finding]:
+    return [
+        Finding(name, decision, _verdict(name, decision.value, plan.context))
+        for name, decision in sorted(plan.given.items())
+        if name.startswith(_PREFIXES) or (decision.origin.startswith("/") and "NCCL_" in name)
+    ]
+
+
+def _verdict(name: str, value: str, context: Context) -> Verdict:
+    if not re.fullmatch(r"\w+", name, re.ASCII):
+        return Verdict("no effect", "NCCL's files take only KEY=VALUE, without `export` or spaces")
+    rule = _RULES.get(name)
+    if name.startswith("FI_EFA_") and not context.machine.efa:
+        return Verdict("no effect", "this machine has no EFA")
+    if name.startswith("RDMAV_") and context.machine.efa:
+        return Verdict("harmful", "AWS advises against all RDMAV_* variables on EFA")
+    if rule is None:
+        return Verdict("not checked", "")
+    return rule if isinstance(rule, Verdict) else rule(value, context)
+
+
+def _names(items: Iterable[object]) -> str:
+    return ", ".join(dict.fromkeys(map(str, items)))
+
+
+def _adapters(value: str, context: Context) -> Verdict:
+    machine = context.machine
+    active = [port for port in machine.ports if port.is_active and port.link_layer != "Unknown"]
+    if not value or machine.efa or machine.slingshot:
+        return Verdict("no effect", "it is empty" if not value else "this fabric does not use it")
+    names = matching.parse_list(value, limit=32)
+    used = [port for port in active if names.selects(port.adapter, port.number)]
+    if not active and names.excludes:
+        return Verdict("no effect", "this machine has no active RDMA port")
+    if not used:
+        return Verdict("no match", f"it leaves no active port, {_FALLS_BACK}")
+
+    compute = select_ports(machine).chosen
+    problems = []
+    if lost := [port for port in compute if port not in used]:
+        problems.append(f"leaves out the compute adapters {_names(p.adapter for p in lost)}")
+    if others := [port for port in used if port not in compute]:
+        problems.append(f"uses {_names(p.adapter for p in others)}, not of the compute fabric")
+    if len({port.link_layer for port in used}) > 1:
+        problems.append("mixes InfiniBand and RoCE")
+    for entry in names.entries:
+        hit = [port.adapter for port in active if names.hits(entry, port.adapter, port.number)]
+        is_a_name = any(port.adapter == entry.name for port in machine.ports)
+        listed = [other.name for other in names.entries]
+        if is_a_name and (also := [adapter for adapter in hit if adapter not in listed]):
+            problems.append(f"{entry.name} also matches {_names(also)}, for lack of '='")
+        elif not hit and not names.excludes:
+            problems.append(f"{entry.name!r} matches no active port")
+    if names.dropped:
+        problems.append(f"NCCL drops the last {names.dropped} entries")
+    if problems:
+        return Verdict("wrong match", "; ".join(problems))
+    return Verdict("ok", f"selects {_names(port.adapter for port in used)}")
+
+
+def _nccl_interfaces(value: str, context: Context) -> Verdict:
+    if len(value) < 2:
+        return Verdict("no effect", "NCCL ignores a value of less than two characters")
+    names = matching.parse_list(value, limit=16)
+    addresses = context.machine.addresses
+    used = [address for address in addresses if address.is_up and names.selects(address.interface)]
+    if not used:
+        choices = _names(address.interface for address in addresses)
+        return Verdict("fatal", f"it matches none of the interfaces ({choices}), so NCCL fails")
+    local = [a.interface for a in used if is_loopback(a.ip) or is_host_only(a)]
+    if local := [name for name in local if name != context.interface]:
+        return Verdict("wrong match", f"it admits {_names(local)}, which other nodes cannot reach")
+    if names.excludes and context.interface and not names.selects(context.interface):
+        return Verdict(
+            "wrong match", f"it excludes {context.interface}, the way to the other nodes"
+        )
+    if names.excludes:
+        return Verdict("fragile", "it replaces NCCL's own exclusions and its preference for ib*")
+    selected = _names(address.interface for address in used)
+    if value == "ens":
+        return Verdict("fragile", f"selects {selected}, but nothing on p5; AWS advises 'en'")
+    return Verdict("ok", f"selects {selected}")
+
+
+def _gloo_interfaces(value: str, context: Context) -> Verdict:
+    known = [address.interface for address in context.machine.addresses]
+    if len(value) > 1 and (
+        bad := [n for n in value.removesuffix(",").split(",") if n not in known]
+    ):
+        return Verdict("fatal", f"Gloo takes exact names, and {bad[0]!r} is none with an address")
+    return Verdict("ok", "")
+
+
+def _ucx_devices(value: str, context: Context) -> Verdict:
+    known = {str(port) for port in context.machine.ports if port.is_active}
+    known |= {"all", *(address.interface for address in context.machine.addresses)}
+    if re.search(r"[\^\[]", value) or context.machine.efa:
+        return Verdict("not checked", "")
+    if bad := [name for name in value.split(",") if not {name, f"{name}:1"} & known]:
+        return Verdict("no match", f"{_names(bad)}: no such active device")
+    return Verdict("ok", "")
+
+
+def _gid_index(value: str, context: Context) -> Verdict:
+    ports = [port for port in select_ports(context.machine).chosen if port.link_layer == "Ethernet"]
+    if not ports:
+        return Verdict("no effect", "it applies only to RoCE")
+    for port in ports:
+        gid = next((gid for gid in port.gids if str(gid.slot) == value), None)
+        right = roce_v2_gid(port)
+        if right and value != "-1" and (gid is None or not gid.is_v2 or gid.address[:4] == "fe80"):
+            kind = "fatal" if gid is None else "wrong match"
+            return Verdict(kind, f"it is no routable RoCE v2 address of {port}; {right.slot} is")
+    if (context.nccl_version() or (0, 0)) >= (2, 26):
+        return Verdict("redundant", "this NCCL finds the index by itself, on each node")
+    return Verdict("ok", "NCCL 2.21 and later find it by themselves")
+
+
+def _device_rdma(value: str, context: Context) -> Verdict:
+    product = context.machine.product
+    if value.lower() in ("0", "false", "no", "off"):
+        return Verdict("harmful", "it turns GPUDirect RDMA off")
+    if not is_true(value):
+        return Verdict("fatal", "libfabric aborts on a value that is not a boolean")
+    if HAS_DEVICE_RDMA.fullmatch(product):
+        return Verdict(
+            "redundant", "the default since libfabric 1.18 and plugin 1.7; harmless here"
+        )
+    if _LACKS_DEVICE_RDMA.fullmatch(product):
+        return Verdict("fatal", f"{product} has no RDMA read, so libfabric aborts")
+    return Verdict(
+        "fragile", f"libfabric aborts if {product or 'the EFA'} lacks RDMA read; unset it"
+    )
+
+
+def _huge_pages(value: str, _: Context) -> Verdict:
+    if is_true(value):
+        return Verdict("fatal", "libfabric aborts in fork-safe mode, which the plugin turns on")
+    return Verdict("ok", "cures fork() failures in data loaders")
+
+
+def _provider(value: str, context: Context) -> Verdict:
+    machine = context.machine
+    needs = {"efa": machine.efa, "cxi": machine.slingshot, "verbs": machine.ports}
+    names = re.split("[,;]", value.lower())
+    if value.startswith("^") or not value:
+        return Verdict("not checked", "")
+    if not any(name in _PROVIDERS.split() for name in names):
+        return Verdict("no match", "libfabric has no such provider; for TCP, set NCCL_NET=Socket")
+    if not any(needs.get(name, True) for name in names):
+        return Verdict("no match", "no such hardware here, so libfabric is left with no provider")
+    if (machine.efa or machine.slingshot) and not any(needs.get(name) for name in names):
+        return Verdict("harmful", "it keeps libfabric off this machine's fabric")
+    return Verdict("ok", "")
+
+
+def _log_level(value: str, _: Context) -> Verdict:
+    if value.lower() in ("warn", "trace", "info", "debug"):
+        return Verdict("ok", "logging only")
+    return Verdict("invalid", "libfabric takes warn, trace, info or debug; this acts as warn")
+
+
+def _turns_rdma_off(value: str, context: Context) -> Verdict:
+    machine = context.machine
+    if value.lower() in ("1", "socket") and any(port.is_active for port in machine.ports):
+        return Verdict("harmful", "it turns this machine's RDMA off")
+    if value.lower() == "socket" and (machine.efa or machine.slingshot):
+        return Verdict("harmful", "it turns this machine's RDMA off")
+    return Verdict("ok", "")
+
+
+def _ib_timeout(value: str, _: Context) -> Verdict:
+    if re.fullmatch("1?[0-9]", value) and value != "0":
+        return Verdict("obsolete", "it now lowers the default, which is 20 since NCCL 2.23")
+    return Verdict("ok", "")
+
+
+def _parameter_files(value: str, _: Context) -> Verdict:
+    if not any(map(os.path.exists, re.split("[,:]", value))):
+        return Verdict("no effect", "an Open MPI setting; the file does not exist here")
+    return Verdict("not checked", "an Open MPI setting")
+
+
+_DEBUGGING = Verdict("fragile", "meant for debugging; it overrides NCCL's tuning")
+_RULES: dict[str, Verdict | Callable[[str, Context], Verdict]] = {
+    "NCCL_IB_HCA": _adapters,
+    "NCCL_SOCKET_IFNAME": _nccl_interfaces,
+    "GLOO_SOCKET_IFNAME": _gloo_interfaces,
+    "UCX_NET_DEVICES": _ucx_devices,
+    "NCCL_IB_GID_INDEX": _gid_index,
+    "NCCL_IB_TIMEOUT": _ib_timeout,
+    "NCCL_IB_DISABLE": _turns_rdma_off,
+    "NCCL_NET": _turns_rdma_off,
+    "NCCL_DEBUG": Verdict("ok", "logging only"),
+    "NCCL_NET_GDR_READ": Verdict("redundant", "the default with NVLink; can be slower on PCIe"),
+    "NCCL_IB_GDR_LEVEL": Verdict("renamed", "it is NCCL_NET_GDR_LEVEL since NCCL 2.4"),
+    "NCCL_MIN_NRINGS": Verdict("renamed", "it is NCCL_MIN_NCHANNELS since NCCL 2.5"),
+    "NCCL_MAX_NRINGS": Verdict("renamed", "it is NCCL_MAX_NCHANNELS since NCCL 2.5"),
+    "NCCL_IB_CUDA_SUPPORT": Verdict("obsolete", "removed in NCCL 2.4"),
+    "NCCL_LL_THRESHOLD": Verdict("obsolete", "removed in NCCL 2.5"),
+    "NCCL_TREE_THRESHOLD": Verdict("obsolete", "removed in NCCL 2.5"),
+    **dict.fromkeys(("NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_BUFFSIZE"), _DEBUGGING),
+    **{
+        name: Verdict("renamed", f"it is TORCH_{name} since PyTorch 2.2")
+        for name in (
+            *("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG"),
+            *("NCCL_ENABLE_TIMING", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"),
+        )
+    },
+    "FI_PROVIDER": _provider,
+    "FI_LOG_LEVEL": _log_level,
+    "FI_EFA_USE_DEVICE_RDMA": _device_rdma,
+    "FI_EFA_USE_HUGE_PAGE": _huge_pages,
+    "FI_EFA_FORK_SAFE": Verdict("redundant", "the plugin sets it; harmless"),
+    "FI_EFA_ENABLE_SHM_TRANSFER": Verdict("redundant", "the plugin turns shared memory off anyway"),
+    "FI_EFA_SET_CUDA_SYNC_MEMOPS": Verdict("obsolete", "only for EFA installers before 1.29.1"),
+    **dict.fromkeys(
+        ("FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"),
+        Verdict("fatal", "libfabric aborts if it is set"),
+    ),
+    "FI_EFA_IFACE": lambda value, _: Verdict(*(("ok", "") if value else ("fatal", "it is empty"))),
+    "FI_MR_CACHE_MONITOR": lambda value, context: (
+        Verdict("harmful", "it can deadlock on Slingshot")
+        if value == "memhooks" and context.machine.slingshot
+        else Verdict("ok", "")
+    ),
+    "OMPI_MCA_mca_base_param_files": _parameter_files,
+}

@@ -1,0 +1,56 @@
+"""Each variable that a preset can set, with its reason and its source."""
+
+from typing import NamedTuple
+
+
+class Variable(NamedTuple):
+    name: str
+    reason: str
+    source: str
+
+
+_NCCL = "NCCL user guide, Environment Variables"
+_EFA = "aws-ofi-nccl, doc/efa-env-var.md"
+_SITES = "HPE shs-ccl-docs; OLCF, CSCS and NERSC user guides"
+_MIOPEN = "OLCF and LUMI user guides"
+_OPEN_MPI = "ompi_info --all"
+
+NCCL_INTERFACE = Variable("NCCL_SOCKET_IFNAME", "reaches the other nodes; '=' means exactly", _NCCL)
+GLOO_INTERFACE = Variable(
+    "GLOO_SOCKET_IFNAME", "reaches the other nodes", "Gloo, transport/tcp/device.cc"
+)
+MPI_INTERFACE = Variable(
+    "OMPI_MCA_btl_tcp_if_include", "keeps Open MPI's messages off local bridges", _OPEN_MPI
+)
+
+EFA_PROVIDER = Variable("FI_PROVIDER", "plugins up to 1.5.0 do not pick EFA by themselves", _EFA)
+EFA_FORK_SAFE = Variable("FI_EFA_FORK_SAFE", "data loaders fork, which old kernels mishandle", _EFA)
+EFA_HUGE_PAGES = Variable("FI_EFA_USE_HUGE_PAGE", "fork() fails when huge pages run out", _EFA)
+EFA_DEVICE_RDMA = Variable(
+    "FI_EFA_USE_DEVICE_RDMA",
+    "this instance type has it, and plugins before 1.7.0 must be told",
+    _EFA,
+)
+NET_PLUGIN = Variable("NCCL_NET_PLUGIN", "the plugin is installed only under its own name", _NCCL)
+
+NCCL_ADAPTERS = Variable("NCCL_IB_HCA", "the active compute adapters, and no others", _NCCL)
+UCX_ADAPTERS = Variable("UCX_NET_DEVICES", "the same adapters for UCX", "UCX, ucp_context.c")
+GID_INDEX = Variable("NCCL_IB_GID_INDEX", "this library does not find the RoCE v2 address", _NCCL)
+GID_FAMILY = Variable("NCCL_IB_ADDR_FAMILY", "the adapters have only IPv6 addresses", _NCCL)
+
+GPUDIRECT_LEVEL = Variable("NCCL_NET_GDR_LEVEL", "GPUs and NICs share only a host bridge", _SITES)
+CROSS_NIC = Variable("NCCL_CROSS_NIC", "every NIC reaches every other", _SITES)
+CXI_HOST_REGISTER = Variable(
+    "FI_CXI_DISABLE_HOST_REGISTER", "registering host buffers with the GPU can deadlock", _SITES
+)
+CXI_QUEUE_SIZE = Variable("FI_CXI_DEFAULT_CQ_SIZE", "a larger completion queue", _SITES)
+CACHE_MONITOR = Variable("FI_MR_CACHE_MONITOR", "the memhooks monitor can deadlock", _SITES)
+
+NCCL_TRANSPORT = Variable("NCCL_NET", "tcp was asked for, so no plugin is used", _NCCL)
+NCCL_NO_VERBS = Variable("NCCL_IB_DISABLE", "the same for NCCL before 2.10", _NCCL)
+
+FINE_GRAIN = Variable(
+    "HSA_FORCE_FINE_GRAIN_PCIE", "RCCL needs it between GPUs on PCIe", "RCCL, src/init.cc"
+)
+MIOPEN_DATABASE = Variable("MIOPEN_USER_DB_PATH", "node-local, for this user and job", _MIOPEN)
+MIOPEN_CACHE = Variable("MIOPEN_CUSTOM_CACHE_DIR", "node-local, for this user and job", _MIOPEN)

@@ -1,0 +1,40 @@
+"""Reads kernel files, any of which may be missing, unreadable or odd. Those come back empty."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+
+
+def read(path: str, limit: int = 65536) -> str:
+    try:  # Without blocking, as a copied tree may hold a pipe.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(descriptor, limit).decode("ascii", "replace").strip()
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return ""
+
+
+def listing(directory: str) -> list[str]:
+    """Return the entries in natural order: ``mlx5_2`` before ``mlx5_10``."""
+    try:
+        names = os.listdir(directory)
+    except (OSError, ValueError):
+        return []
+    return sorted(names, key=lambda name: re.sub("[0-9]+", lambda n: n[0].zfill(12), name))
+
+
+def link_name(path: str) -> str:
+    try:
+        return os.path.basename(os.readlink(path))
+    except OSError:
+        return ""
+
+
+def pci_path(device: str) -> tuple[str, ...]:
+    """Return the addresses of the bridges that lead to a device, and last its own."""
+    return tuple(filter(_PCI_ADDRESS.fullmatch, os.path.realpath(device).split("/")))
