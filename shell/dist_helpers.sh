@@ -48,6 +48,12 @@ sys.exit(main())' "$_disthelpers_source" "$_disthelpers_python_path" "$@"
 # Evaluates shell code. Anything else, such as help or JSON, is printed.
 _disthelpers_eval() {
     local _disthelpers_output
+    # Scripts often assign these without `export`.
+    [ -z "${MASTER_ADDR-}" ] || export MASTER_ADDR
+    [ -z "${MASTER_PORT-}" ] || export MASTER_PORT
+    [ -z "${DISTHELPERS_FABRIC-}" ] || export DISTHELPERS_FABRIC
+    [ -z "${DISTHELPERS_INTERFACE-}" ] || export DISTHELPERS_INTERFACE
+    [ -z "${DISTHELPERS_TIMEOUT-}" ] || export DISTHELPERS_TIMEOUT
     _disthelpers_output=$(_disthelpers_exec "$@") || return
     case $_disthelpers_output in
         'export '* | 'unset '*) eval "$_disthelpers_output" ;;
@@ -60,7 +66,7 @@ _disthelpers_retry_string() {
     local _disthelpers_command="${1-}" _disthelpers_tries="${2:-3}" _disthelpers_wait="${3:-4}"
     local _disthelpers_try=0 _disthelpers_status _disthelpers_words DISTHELPERS_ATTEMPT
     local _disthelpers_problem=''
-    case $_disthelpers_wait in [!0-9.]* | *[!0-9.smhd]*) _disthelpers_problem="WAIT is '$3'" ;; esac
+    case $_disthelpers_wait in [!0-9.]* | *[!0-9.smhd]* | *.*.* | *[smhd]?*) _disthelpers_problem="WAIT is '$3'" ;; esac
     case $_disthelpers_tries in *[!0-9]*) _disthelpers_problem="TRIES is '$2'" ;; esac
     case $_disthelpers_command in *[![:space:]]*) ;; *) _disthelpers_problem='CMD is empty' ;; esac
     [ $# -le 3 ] || _disthelpers_problem="it got $# arguments"
@@ -114,7 +120,7 @@ _disthelpers_relay() {
 }
 
 _disthelpers_supervise() {
-    local _disthelpers_child='' _disthelpers_woken=yes
+    local _disthelpers_child='' _disthelpers_woken='' _disthelpers_next
     if [ -n "${ZSH_VERSION-}" ]; then
         setopt local_options local_traps no_monitor no_bg_nice
         # shellcheck disable=SC3045 # zsh lists no traps in $(...).
@@ -128,11 +134,14 @@ _disthelpers_supervise() {
         trap "_disthelpers_woken=yes _disthelpers_seen=\$_disthelpers_seen,$_disthelpers_signal
             kill -s $_disthelpers_signal \"\$_disthelpers_child\" 2>/dev/null || :" "$_disthelpers_signal"
     done
-    _disthelpers_exec "$@" <&0 &
+    (trap '' USR1 USR2 && _disthelpers_exec "$@") <&0 & # These would kill Python as it starts.
     _disthelpers_child=$!
-    while [ -n "$_disthelpers_woken" ]; do
-        _disthelpers_woken=''
-        wait "$_disthelpers_child" && _disthelpers_status=0 || _disthelpers_status=$?
+    wait "$_disthelpers_child" || _disthelpers_status=$?
+    while [ "$_disthelpers_status" -gt 128 ] && [ -n "$_disthelpers_woken" ]; do
+        _disthelpers_woken='' _disthelpers_next=0
+        wait "$_disthelpers_child" 2>/dev/null || _disthelpers_next=$?
+        # zsh tells a status only once, and then 127.
+        [ "$_disthelpers_next${ZSH_VERSION:+z}" = 127z ] || _disthelpers_status=$_disthelpers_next
     done
     if [ -z "${ZSH_VERSION-}" ]; then
         trap - HUP INT QUIT TERM USR1 USR2

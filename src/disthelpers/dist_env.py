@@ -9,8 +9,10 @@ from . import network, ownership, settings
 from .addresses import address_toward_job
 from .errors import quoted, warn
 from .hardware.gpus import masked_gpus
-from .job import Job, Node, discover, known_slots, stale_variables
+from .job import Job, Node, discover, known_slots
+from .job.inheritance import stale_variables
 from .job.model import learn
+from .job.origin import find_origin, inherited
 from .ownership import Changes
 from .rendezvous.frameworks import framework_named
 from .rendezvous.master import settle_master
@@ -40,11 +42,11 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
     """``for_this_process`` is false for a shell, which goes on to launch the ranks itself."""
     variables_for = framework_named(framework)
     job = discover(env)
-    changes: Changes = dict.fromkeys(stale_variables(env, job))
-    if "MASTER_ADDR" in changes and (address := ownership.users_value(env, "MASTER_ADDR")):
-        warn(f"ignoring MASTER_ADDR={quoted(address)} of the job that submitted this one")
-    if job.context == "local" and "RANK" in env and env.get("WORLD_SIZE", "1") != "1":
-        warn(f"replacing RANK and WORLD_SIZE={quoted(env['WORLD_SIZE'])} of an unknown launcher")
+    origin = find_origin(env)
+    changes: Changes = dict.fromkeys(stale_variables(env, job, origin))
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if name in changes and (value := ownership.users_value(env, name)) and not job.rank:
+            warn(f"ignoring {name}={quoted(value)}, which came from where the job was submitted")
     if for_this_process and _runs_alone(job):
         job = _as_sole_rank(job)
     if not job.launcher:
@@ -58,6 +60,8 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
         changes |= reload_fabric(job, ownership.applied(env, changes))
     changes |= _gloo_interface(job, ownership.applied(env, changes))
     _warn_if_gpu_is_hidden(job, env)
+    if job.launcher in (None, "srun", "alone") and not inherited(env, origin, "RANK"):
+        _warn_if_ranks_are_replaced(env, changes)
     return {name: value for name, value in changes.items() if value is not None or name in env}
 
 
@@ -104,13 +108,22 @@ def _gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
     return ownership.claim(name, best.interface, "gloo")
 
 
+def _warn_if_ranks_are_replaced(env: Mapping[str, str], changes: Changes) -> None:
+    had, gets = ([source.get(name) for name in ("RANK", "WORLD_SIZE")] for source in (env, changes))
+    if all(had) and had != gets and had[1] != "1":
+        warn(
+            f"replacing RANK={had[0]!r} and WORLD_SIZE={had[1]!r}, which no known launcher set; "
+            "do not call init_dist_env in workers that you start yourself"
+        )
+
+
 def _warn_if_gpu_is_hidden(job: Job, env: Mapping[str, str]) -> None:
-    bindings = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
-    per_task = env.get("SLURM_GPUS_PER_TASK") or any("gpu" in env.get(n, "") for n in bindings)
+    names = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
+    is_bound = env.get("SLURM_GPUS_PER_TASK") or any("gpu" in env.get(name, "") for name in names)
     masked = masked_gpus(env)
-    if job.launcher == "srun" and per_task and masked and masked[0] <= (job.local_rank or 0):
+    if job.launcher == "srun" and is_bound and masked and masked[0] <= (job.local_rank or 0):
         warn(
             f"rank {job.rank} on {job.node_name} has LOCAL_RANK={job.local_rank} but sees only "
-            f"{masked[0]} GPU(s), because --gpus-per-task hides the others. Request "
-            "--gpus-per-node instead, or add --gpu-bind=none to srun"
+            f"{masked[0]} GPU(s), as Slurm binds GPUs to tasks. Add --gpu-bind=none to srun, or "
+            "request --gpus-per-node in place of --gpus-per-task"
         )

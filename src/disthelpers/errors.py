@@ -1,5 +1,6 @@
 """The errors that the library raises, and its messages on stderr."""
 
+import os
 import sys
 
 
@@ -33,6 +34,8 @@ class StartError(DistHelpersError):
 
     @classmethod
     def from_os_error(cls, program: str, error: OSError) -> "StartError":
+        if isinstance(error, FileNotFoundError) and "/" in program and os.path.exists(program):
+            return cls(f"{program}: the interpreter on its #! line is missing (CRLF endings?)", 127)
         if isinstance(error, FileNotFoundError):
             return cls(f"{program}: command not found", 127)
         return cls(f"{program}: cannot be run: {error.strerror}")

@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from . import textfiles
 from .errors import InputError, quoted
@@ -49,7 +49,9 @@ def write_hostfile(
     """
     content = render_hostfile(format=format, slots=slots, hosts=hosts)
     if path is None:
-        path = _default_name(format, content if hosts is not None else None)
+        path = _default_name(format, content if hosts or slots else None)
+    if not os.path.basename(path):
+        raise InputError(f"the hostfile's path {os.fspath(path)!r} names no file")
     path = os.path.abspath(path)
     textfiles.write_atomically(path, content)
     return path
@@ -89,6 +91,8 @@ def render_hostfile(
         if slots is None:
             known_slots(job)
     else:
+        if isinstance(hosts, Mapping):
+            raise InputError("give slots for each host as a list of Node(name, slots), not a dict")
         given = expand_hostlist(hosts) if isinstance(hosts, str) else hosts
         nodes = [host if isinstance(host, Node) else Node(host) for host in given]
         if not nodes:

@@ -44,9 +44,10 @@ def get_unused_ports(count: int, port_range: tuple[int, int] | None = None) -> l
     """Return ``count`` different ports, each as from `get_unused_port`."""
     if not isinstance(count, int) or not 0 <= count <= 65535:
         raise InputError(f"the number of ports must be from 0 to 65535, not {count!r}")
-    if port_range is not None and not 1 <= port_range[0] <= port_range[1] <= 65535:
-        low, high = port_range
-        raise InputError(f"bad port range {low}-{high}: it must ascend and lie within 1-65535")
+    if port_range is not None and not (
+        len(port_range) == 2 and 1 <= port_range[0] <= port_range[1] <= 65535
+    ):
+        raise InputError(f"a port range is a low and a high port in 1-65535, not {port_range!r}")
     lease_port = _lease_port()
 
     def find(*, lease: bool) -> list[int]:

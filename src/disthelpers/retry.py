@@ -44,8 +44,11 @@ class RetryPolicy:
             raise InputError(f"backoff must be a factor of 1 or more, not {self.backoff!r}")
         for name in ("wait", "max_wait", "jitter"):
             check_seconds(name, getattr(self, name))
-        if not all(status in range(1, 256) for status in self.retry_on or ()):
-            raise InputError(f"the statuses to retry must be from 1 to 255, not {self.retry_on!r}")
+        statuses = () if self.retry_on is None else self.retry_on
+        if not isinstance(statuses, Collection) or not all(s in range(1, 256) for s in statuses):
+            raise InputError(
+                f"the statuses to retry must be a list from 1 to 255, not {statuses!r}"
+            )
 
     def run(self, attempt: Callable[[int], int], inbox: SignalInbox, what: str) -> int:
         """Call ``attempt(1)``, ``attempt(2)``, ... as far as needed, and return the last status."""

@@ -15,6 +15,7 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 # One signal can arrive twice: from the terminal or from Slurm, and again from a shell's relay.
 _ECHO_SECONDS = 0.5
+_CTRL_C_ECHO_SECONDS = 0.1  # srun aborts only on a second Ctrl-C within a second.
 _LONGEST_POLL = 86400.0
 
 
@@ -73,7 +74,8 @@ class SignalInbox:
 
     def _receive(self, number: int, _frame: object) -> None:
         now = time.monotonic()
-        if number in self._last_seen and now - self._last_seen[number] < _ECHO_SECONDS:
+        echo = _CTRL_C_ECHO_SECONDS if number == signal.SIGINT else _ECHO_SECONDS
+        if number in self._last_seen and now - self._last_seen[number] < echo:
             return
         self._last_seen[number] = now
         if number in STOP_SIGNALS and self.stop_signal is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import stat
 
 from .errors import DistHelpersError, InputError
@@ -35,8 +36,10 @@ def decode_lines(content: bytes) -> list[str]:
 def write_atomically(path: str, content: str) -> None:
     """Replace the file, so that a reader sees either the old content or the new."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe.
-            with open(path, "w", encoding="utf-8") as file:
+        # /dev/stdout may lead to the job's log, which must not be replaced.
+        is_stream = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/[0-9]+", path)
+        if is_stream or (os.path.exists(path) and not os.path.isfile(path)):
+            with open(path, "a", encoding="utf-8") as file:
                 file.write(content)
         else:
             _replace(os.path.realpath(path), content)

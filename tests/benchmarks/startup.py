@@ -2,11 +2,12 @@
 
     python3 tests/benchmarks/startup.py [ROUNDS]
 
-The commands take turns, so that a busy moment hits all alike. Shell functions are timed inside one
+The commands take turns in random order, so that a busy moment hits all alike. Shell functions are timed inside one
 bash that has sourced the file, and so is everything else.
 """
 
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
 
 from environments import BATCH, changed  # noqa: E402
+from machines import p5  # noqa: E402
 
 ONE_NODE = changed(
     BATCH,
@@ -25,7 +27,8 @@ ONE_NODE = changed(
 )
 FOUR_NODES = changed(
     ONE_NODE,
-    "SLURM_JOB_NODELIST=localhost,n[2-4] SLURM_JOB_NUM_NODES=4 SLURM_TASKS_PER_NODE=1(x4)",
+    "SLURM_JOB_NODELIST=localhost,n[2-4] SLURM_JOB_NUM_NODES=4 SLURM_TASKS_PER_NODE=1(x4)"
+    " GLOO_SOCKET_IFNAME=lo",
 )
 TASK = changed(
     ONE_NODE, "SLURM_STEP_ID=0 SLURM_STEP_NODELIST=localhost SLURM_STEP_TASKS_PER_NODE=1"
@@ -44,20 +47,23 @@ CASES = [
     ("get_unused_port", "get_unused_port", 3),
     ("init_node_info", under(FOUR_NODES, "init_node_info") + "; unset PRIMARY", 5),
     ("disthelpers exec", under(TASK, "disthelpers exec -- true"), 5),
+    ("disthelpers fabric, p5", "disthelpers fabric --sysroot p5 2>&1", 6),
 ]
 
 
 def measure(venv, rounds):
-    timed = "".join(
+    shuffler = random.Random(0)
+    order = [case for _ in range(rounds + 1) for case in shuffler.sample(CASES, len(CASES))]
+    script = "set -e; source dist_helpers.sh\n" + "".join(
         f"start=$EPOCHREALTIME; {{ {command}; }} >/dev/null; echo $start $EPOCHREALTIME\n"
-        for _, command, _ in CASES
+        for _, command, _ in order
     )
-    script = f"set -e; source dist_helpers.sh; for ((i = 0; i <= {rounds}; i++)); do\n{timed}done"
+    Path(venv, "script").write_text(script)
     env = {"PATH": f"{venv}/bin:{os.defpath}", "LANG": "C.UTF-8"}
-    output = subprocess.check_output(["bash", "-c", script], env=env, cwd=venv, text=True)
+    output = subprocess.check_output(["bash", "script"], env=env, cwd=venv, text=True)
     seconds = [float(end) - float(start) for start, end in map(str.split, output.splitlines())]
-    warm = seconds[len(CASES) :]
-    return [statistics.median(warm[index :: len(CASES)]) for index in range(len(CASES))]
+    warm = list(zip(order, seconds))[len(CASES) :]
+    return [statistics.median(time for case, time in warm if case == wanted) for wanted in CASES]
 
 
 def main(rounds="100"):
@@ -67,6 +73,7 @@ def main(rounds="100"):
         subprocess.check_call([*pip, "install", ROOT, "portpicker"])
         # Its start-up hook would slow the baseline and flatter every ratio.
         subprocess.check_call([*pip, "uninstall", "--yes", "setuptools"])
+        p5(f"{venv}/p5")
         medians = measure(venv, int(rounds))
     missed = False
     for (name, _, goal), median in zip(CASES, medians):

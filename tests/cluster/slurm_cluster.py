@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -151,6 +152,22 @@ class Cluster:
         known = [name for name in self.hostnames if name not in (*CLOUD_NODES, *replaced)]
         lines = [*first_lines, "127.0.0.1 localhost", *(f"{self.address(n)} {n}" for n in known)]
         (self.state / f"hosts-{host}").write_text("\n".join(lines) + "\n")
+
+    @contextmanager
+    def hardware(self, node, tree):
+        """Show a node the devices of a reconstructed tree, over its own /sys."""
+        links = tree.root / "links"
+        links.mkdir()
+        for kind in ("class", "bus"):
+            (links / kind).mkdir()
+            for entry in (tree.root / "sys" / kind).iterdir():
+                if entry.name not in ("net", "infiniband_verbs"):
+                    (links / kind / entry.name).symlink_to(entry)
+            self.run("mount", "--bind", links / kind, f"/sys/{kind}", on=node)
+        try:
+            yield
+        finally:
+            self.run("umount", "/sys/class", "/sys/bus", on=node)
 
     def strays(self):
         """Return the command lines of the processes on the nodes, but for Slurm's own."""

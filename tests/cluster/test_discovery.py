@@ -140,6 +140,13 @@ def test_a_job_ignores_what_it_inherited(cluster, options, submitter):
     assert the_same(tasks, "launcher") == "srun"
 
 
+def test_an_inherited_task_count_that_equals_the_cpu_count(cluster):
+    Path("child.sh").write_text(f"#!/bin/bash\n{SOURCE}init_dist_env; srun {INFO}; {INFO}\n")
+    cluster.sbatch("-N1 -n16", "sbatch --parsable -N1 --exclusive child.sh >child.id")
+    task, plan = objects(cluster.wait(wait_for_line("child.id")).output)
+    assert (task["world_size"], plan["world_size"]) == (1, 4)
+
+
 def test_a_job_submitted_from_a_heterogeneous_one_is_not_heterogeneous(cluster):
     cluster.sbatch("", f"{HET}sbatch --parsable -N1 -w gpu11 --wrap '{INFO}' >child.id\n")
     (info,) = objects(cluster.wait(wait_for_line("child.id")).output)

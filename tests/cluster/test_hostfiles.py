@@ -2,7 +2,7 @@ from collections import Counter
 from pathlib import Path
 
 from cluster.outputs import SOURCE
-from harness import wait_for_line, wait_until
+from harness import wait_for_line
 
 
 def test_mpi_places_ranks_as_the_file_says(cluster, mpirun):
@@ -25,8 +25,6 @@ def test_a_requeue_duplicates_nothing_and_jobs_do_not_share_a_file(cluster):
     job_id = cluster.submit("-N2 --gpus=6", script)
     path = wait_for_line("paths")
     cluster.run("scontrol", "requeue", job_id)
-    wait_until(lambda: "PENDING" in cluster.run("squeue", "-o%T").stdout, "the requeue")
-    cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
     cluster.wait(job_id)
     assert Path("paths").read_text().split() == [path, path]
     assert Path(path).read_text() == "gpu1 slots=4\ngpu2 slots=2\n"

@@ -224,13 +224,24 @@ def test_the_users_address_is_kept(cluster):
     assert not done.stderr
 
 
-@pytest.mark.parametrize("parent", [f"srun {EXEC}", "MASTER_ADDR=gpu11 srun", "init_dist_env;"])
+@pytest.mark.parametrize(
+    "parent",
+    [
+        f"srun {EXEC}",
+        "MASTER_ADDR=gpu10 MASTER_PORT=29500 srun",
+        "init_dist_env;",
+        "export MASTER_ADDR=$(hostname -i) MASTER_PORT=29500;",
+    ],
+)
 def test_a_job_does_not_meet_at_its_parents_address(cluster, parent):
-    Path("child.sh").write_text(f"#!/bin/bash\n{SOURCE}init_dist_env; {SHOW}\n")
+    unhelped = "" if "srun" in parent else f"srun {EXEC} {SHOW}"
+    Path("child.sh").write_text(f"#!/bin/bash\n{unhelped}\n{SOURCE}init_dist_env; {SHOW}\n")
     script = f"{SOURCE}{parent} sbatch --parsable -N2 -w gpu[1-2] child.sh >child.id"
     cluster.sbatch("-w gpu11", script)
-    (plan,) = objects(cluster.wait(wait_for_line("child.id")).output)
-    assert (plan["MASTER_ADDR"], plan["RANK"]) == (cluster.address("gpu1"), "")
+    seen = objects(cluster.wait(wait_for_line("child.id")).output)
+    assert the_same(seen, "MASTER_ADDR") == cluster.address("gpu1")
+    assert "29500" not in column(seen, "MASTER_PORT")
+    assert seen[-1]["RANK"] == ""
 
 
 @pytest.mark.parametrize(("absent", "message"), [(2, "rank(s) 2 to reach"), (0, "rank 0 (tried")])

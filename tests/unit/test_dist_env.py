@@ -90,6 +90,7 @@ def test_the_ranks_of_one_node_agree():
         ("MASTER_ADDR", "10.0.0.1 10.1.0.1"),
         ("MASTER_ADDR", "127.0.1.1"),
         ("MASTER_ADDR", "localhost"),
+        ("MASTER_ADDR", "0.0.0.0"),
         ("DISTHELPERS_TIMEOUT", "soon"),
     ],
 )
@@ -97,8 +98,9 @@ def test_bad_settings_are_quoted(name, value):
     assert f"{name}={value!r}" in cli("env", env=STEP | {name: value}, status=2).stderr
 
 
-def test_replacing_an_unknown_launchers_ranks_is_not_silent():
-    assert "WORLD_SIZE='8'" in cli("env", env=parse("RANK=3 WORLD_SIZE=8")).stderr
+@pytest.mark.parametrize("env", [{}, LOCAL_BATCH, LOCAL_STEP | USERS])
+def test_replacing_an_unknown_launchers_ranks_is_not_silent(env):
+    assert "WORLD_SIZE='8'" in cli("env", env=env | parse("RANK=3 WORLD_SIZE=8")).stderr
 
 
 def test_exec_becomes_the_command_and_passes_its_arguments_on():
@@ -125,4 +127,7 @@ def test_statuses_of_commands_that_cannot_start(subcommand):
     Path("data").touch()
     assert "not found" in cli(subcommand, "--", "./missing", status=127).stderr
     assert "Permission denied" in cli(subcommand, "--", "./data", status=126).stderr
+    Path("crlf").write_text("#!/bin/sh\r\n")
+    Path("crlf").chmod(0o755)
+    assert "CRLF" in cli(subcommand, "--", "./crlf", status=127).stderr
     assert "must follow" in cli(subcommand, "--", status=2).stderr

@@ -84,6 +84,7 @@ def test_anything_else_is_named_by_its_line(line):
         ("--from /dev/null", "lists no host"),
         ("--from /dev/zero", "larger than"),
         ("--hosts ,", "empty"),
+        ("-o new/", "names no file"),
         ("--slots 0", "slots must be"),
         ("--hosts n[1-999] --slots 65535 --format pbs", "10,000,000 lines"),
     ],
@@ -104,7 +105,7 @@ def test_the_default_path_is_absolute_repeatable_and_distinct():
         path(env=STEP),
         path("--format", "mpich"),
         path("--hosts", "gpu1"),
-        path("--hosts", "gpu2"),
+        path("--slots", "5"),
     ]
     assert len(os.listdir()) == len({path(), *others}) == 6
 
@@ -125,3 +126,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft():
     script = 'ulimit -f 1; exec "$0" -m disthelpers hostfile --hosts "n[1-999]" -o hosts'
     assert "cannot write" in run("sh", "-c", script, sys.executable, status=1).stderr
     assert (os.listdir(), Path("hosts").read_text()) == (["hosts"], "old")
+
+
+def test_writing_to_dev_stdout_keeps_the_log():
+    script = 'exec >>log; echo before; "$0" -m disthelpers hostfile --hosts a -o /dev/stdout'
+    run("sh", "-c", script, sys.executable)
+    assert Path("log").read_text().startswith("before\na slots=1\n")

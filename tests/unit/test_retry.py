@@ -4,11 +4,12 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEADLINE, cli, is_running, text_of, wait_for_line
+from harness import BIN, DEADLINE, cli, is_running, text_of, wait_for_line, wait_until
 
 from disthelpers import DistHelpersError, run_with_retry
 from disthelpers.retry import RetryPolicy
@@ -169,6 +170,8 @@ def test_it_restores_handlers_and_works_in_a_thread():
         {"backoff": 0.5},
         {"timeout": 0},
         {"retry_on": [0]},
+        {"retry_on": 1},
+        {"retry_on": iter([1])},
     ],
 )
 def test_bad_options_run_nothing(options):
@@ -176,3 +179,14 @@ def test_bad_options_run_nothing(options):
         run_with_retry(**{"command": ["touch", "ran"], **options})
     assert caught.value.exit_status == 2
     assert not os.listdir()
+
+
+def test_a_second_ctrl_c_is_no_echo():
+    with start(script=f"trap 'echo >>interrupts' INT; {COUNT}; {IDLE}") as process:
+        wait_for_line("attempts")
+        process.send_signal(signal.SIGINT)
+        wait_for_line("interrupts")
+        time.sleep(0.2)  # The gap between two key presses.
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: text_of("interrupts") == "\n\n", "the second interrupt")
+        process.terminate()

@@ -94,7 +94,13 @@ def test_each_function_starts_python_once(shell):
     Path("python").write_text(f'#!/bin/sh\necho >>starts; exec "{sys.executable}" "$@"\n')
     Path("python").chmod(0o755)
     calls = "get_unused_port,expand_hostlist,compress_hostlist a,dist_info,write_hostfile"
-    calls = [*calls.split(","), "init_node_info", "init_dist_env", "run_with_retry -- true"]
+    calls = [
+        *calls.split(","),
+        "init_node_info",
+        "init_dist_env",
+        "load_fabric_env",
+        "run_with_retry -- true",
+    ]
     in_shell(shell, f"DISTHELPERS_PYTHON=./python; . '{SHELL_FILE}'; {'; '.join(calls)}")
     assert len(text_of("starts")) == len(calls)
 
@@ -192,7 +198,9 @@ def test_both_forms_return_the_last_status(shell):
     assert in_shell(shell, script).stdout == "slept 4\nslept 4\n13\n12\n"
 
 
-@pytest.mark.parametrize("arguments", ["", "' '", "true x", "true 2 -1", "python train.py a b"])
+@pytest.mark.parametrize(
+    "arguments", ["", "' '", "true x", "true 2 -1", "true 2 1.2.3", "python train.py a b"]
+)
 def test_bad_arguments_to_the_string_form(shell, arguments):
     assert "use run_with_retry" in in_shell(shell, f"run_with_retry {arguments}", status=2).stderr
 
@@ -235,3 +243,17 @@ def test_ctrl_c_arrives_once_and_ends_the_script(shell):
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=DEADLINE)[0] == ""
     assert (text_of("attempts"), text_of("signals")) == ("1\n", "INT\n")
+
+
+@with_relay
+@pytest.mark.parametrize("status", [0, 3, 140])
+def test_the_status_survives_a_relayed_signal(shell, status):
+    command = f"trap 'exit {status}' USR1; kill -USR1 $1; while :; do sleep 0.01; done"
+    call = 'run_with_retry --tries 1 -- sh -c "$1" sh $$'
+    script = f"{call} && echo 0 || echo $?"
+    assert [in_shell(shell, script, command).stdout for _ in range(4)] == [f"{status}\n"] * 4
+
+
+def test_settings_need_no_export(shell):
+    script = "MASTER_PORT=23456; init_dist_env; sh -c 'echo $MASTER_PORT'"
+    assert in_shell(shell, script).stdout == "23456\n"

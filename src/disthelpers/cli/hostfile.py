@@ -1,7 +1,7 @@
 """Write a hostfile for the job and print its absolute path.
 
 example:
-  mpirun --hostfile "$(disthelpers hostfile)" ./program
+  mpirun.mpich -f "$(disthelpers hostfile --format mpich)" ./program
 """
 
 import argparse

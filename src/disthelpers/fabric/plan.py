@@ -135,7 +135,8 @@ def _interface(
         best = network.choose_address(addresses, named=[], peers=[], wanted=wanted)
     else:
         best = address_toward_job(addresses, job, env)
-    return best.interface if best else None
+    is_guess = best and network.is_host_only(best) and not wanted and len(job.nodes) < 2
+    return best.interface if best and not is_guess else None
 
 
 def _is_ours(env: Mapping[str, str], name: str) -> bool:

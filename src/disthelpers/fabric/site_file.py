@@ -14,7 +14,7 @@ _MAX_VALUE = 100_000  # The kernel refuses a variable of 128 KiB.
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", re.ASCII)
 _PIECE = re.compile(
     r"""(?P<comment>\s+\#.*) | '(?P<single>[^']*)' | "(?P<double>[^"]*)"
-    | (?P<space>\s+) | (?P<bare>[^\s'";|&<>()\u2018\u2019\u201c\u201d]+) | .""",
+    | (?P<space>\s+) | (?P<bare>(?:\$\{[^{}]*\}|[^\s'";|&<>()\u2018\u2019\u201c\u201d])+) | .""",
     re.VERBOSE,
 )
 _REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^$}]*))?\})?", re.ASCII)

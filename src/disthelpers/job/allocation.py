@@ -56,6 +56,11 @@ def _from_variables(
 ) -> tuple[list[Node], list[str]]:
     hosts, source = variables.component_hosts(env, suffix)
     tasks = _requested_tasks(env, suffix, len(hosts))
+    cpus = variables.parse_counts(env.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}", ""))
+    if cpus and tasks[0] == cpus and max(cpus) > 1:  # An inherited request may fit by chance.
+        for record in ask_slurm():
+            if record.hosts == hosts and record.tasks == [1] * len(hosts):
+                tasks = record.tasks, scontrol.SOURCE
     here = env.get("SLURMD_NODENAME", "" if suffix else hosts[0])
     own_index = hosts.index(here) if job.context == "batch" and here in hosts else None
     gpus = _gpus(env, suffix, hosts, own_index, tasks[0], ask_slurm)

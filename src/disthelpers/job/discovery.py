@@ -8,9 +8,9 @@ from functools import cache
 from ..hardware.gpus import local_gpus
 from . import scontrol, variables
 from .allocation import AskSlurm, describe_allocation
-from .launchers import inherited_launch_variables, innermost_launcher
+from .launchers import innermost_launcher
 from .model import Job, Node, learn, learn_nodes
-from .origin import Origin, find_origin, inherited, slurm_context
+from .origin import Origin, find_origin, slurm_context
 from .step import describe_step
 from .variables import Environment
 
@@ -50,26 +50,6 @@ def describe(env: Environment, origin: Origin, hostname: str, ask_slurm: AskSlur
     proof = launcher.proof[0]
     job = learn(job, context=("task", proof), launcher=(launcher.name, proof))
     return launcher.describe(job, outer, env, hostname)
-
-
-def stale_variables(env: Environment, job: Job) -> list[str]:
-    """Return what the job inherited that would mislead srun or a framework."""
-    origin = find_origin(env)
-    stale = inherited_launch_variables(env, origin)
-    if job.context != "batch":
-        return stale
-    # srun takes these as requests, so those that do not fit this job shrink or refuse its steps.
-    tasks = sum(variables.parse_counts(env.get("SLURM_TASKS_PER_NODE", "")) or ())
-    misfits = [n for n in ("SLURM_NTASKS", "SLURM_NPROCS") if tasks and env.get(n) != str(tasks)]
-    gpus = [node.gpus for node in job.nodes if node.gpus is not None]
-    if gpus and len(gpus) == len(job.nodes):
-        limits = {"": sum(gpus), "_PER_NODE": min(gpus), "_PER_TASK": min(gpus)}
-        for ending, limit in limits.items():
-            if (variables.gpu_request(env, f"SLURM_GPUS{ending}") or 0) > limit:
-                misfits.append(f"SLURM_GPUS{ending}")
-    if "SLURM_STEP_NODELIST" in origin.environment:  # An address from a step of another job.
-        misfits.append("MASTER_ADDR")
-    return stale + [name for name in misfits if inherited(env, origin, name)]
 
 
 def _identity(env: Environment, origin: Origin) -> Job:

@@ -89,7 +89,9 @@ def _check_users_values(job: Job, users: Mapping[str, str]) -> None:
             f"MASTER_ADDR={quoted(address)} is not one address or host name; "
             "unset it to have the head's address found"
         )
-    if job.num_nodes != 1 and re.fullmatch(r"localhost(\..*)?|127\.[0-9.]+|::1", address):
+    if job.num_nodes != 1 and re.fullmatch(
+        r"localhost(\..*)?|127\.[0-9.]+|::1?|0\.0\.0\.0", address
+    ):
         raise InputError(
             f"MASTER_ADDR={address!r} is a loopback address, which the job's other nodes cannot "
             "reach; unset it to have the head's address found"

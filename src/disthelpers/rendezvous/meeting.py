@@ -144,8 +144,8 @@ class _Clock:
         spent = time.monotonic() - self._start
         if spent >= self._timeout:
             raise DeadlineError(
-                f"waited {self._timeout:g} s for {awaited()}. Every rank must call init_dist_env "
-                f"or run under `disthelpers exec`; if they are just slow, raise {TIMEOUT}"
+                f"waited {self._timeout:g} s for {awaited()}. All ranks must make this call, and "
+                f"equally often, so retry srun as a whole; if they are just slow, raise {TIMEOUT}"
             )
         if spent >= _NOTICE_AFTER and not self._told:
             self._told = True

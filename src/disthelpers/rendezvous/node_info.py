@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .. import network, ownership
+from ..errors import warn
 from ..job import Job, discover, known_nodes
 from ..job.variables import allocated_hosts
 from ..ownership import Changes
@@ -38,7 +39,12 @@ def _choose(job: Job, env: Mapping[str, str]) -> tuple[str, str, str]:
         from .agreement import agree  # A batch script does without these imports.
 
         head, address, port, *_ = agree(job, env, "node-info", None, Proposal())
-    elif job.node_name == head and network.resolve(head):
+    elif job.node_name == head and (addresses := network.resolve(head)):
+        is_misleading = len(job.nodes) > 1 and network.is_loopback(addresses[0])
+        if is_misleading and "GLOO_SOCKET_IFNAME" not in env:
+            warn(
+                f"{head} resolves to {addresses[0]} here, which breaks Gloo; call init_dist_env too"
+            )
         return head, head, str(get_unused_port())
     else:
         address, port = planned_endpoint(job, env)
