@@ -9,10 +9,11 @@ def test_mpi_places_ranks_as_the_file_says(cluster, mpirun):
     dialect, option = ("mpich", "-f") if "mpich" in mpirun else ("openmpi", "--hostfile")
     # Neither the hosts nor the counts are what MPI would take from the allocation.
     Path("wanted").write_text("gpu2:3\ngpu10\n")
-    script = f"""{SOURCE}
-        {mpirun} {option} "$(write_hostfile --format {dialect} --from wanted)" -n 4 hostname
-        {mpirun} {option} "$(write_hostfile --format pbs --from wanted)" -n 4 hostname
-        {mpirun} {option} "$(write_hostfile --format {dialect})" -n 12 hostname
+    # Open MPI 5.0 sometimes hangs when its ranks end at once, as plain `hostname` does.
+    script = f"""{SOURCE}where="disthelpers exec -- hostname"
+        {mpirun} {option} "$(write_hostfile --format {dialect} --from wanted)" -n 4 $where
+        {mpirun} {option} "$(write_hostfile --format pbs --from wanted)" -n 4 $where
+        {mpirun} {option} "$(write_hostfile --format {dialect})" -n 12 $where
     """
     hosts = cluster.sbatch("-N3 --ntasks-per-node=4", script).output.splitlines()
     hosts = [line for line in hosts if line.startswith("gpu")]
