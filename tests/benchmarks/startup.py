@@ -2,8 +2,8 @@
 
     python3 tests/benchmarks/startup.py [ROUNDS]
 
-The commands take turns in random order, so that a busy moment hits all alike. Shell functions are timed inside one
-bash that has sourced the file, and so is everything else.
+The commands take turns in random order, so that a busy moment hits all alike. Shell functions are
+timed inside one bash that has sourced the file, and so is everything else.
 """
 
 import os
