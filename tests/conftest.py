@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from harness import BIN
@@ -31,6 +32,9 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith(OUTSIDE)]:
         del os.environ[name]
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
+    # Under `tests/run &` these are ignored, which every process that we start would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.hookimpl(wrapper=True)
