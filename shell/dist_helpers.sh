@@ -4,6 +4,8 @@
 # The logic lives in Python; `FUNCTION --help` describes a function. Sourcing sets only names that
 # start with _disthelpers.
 
+dist_run() { _disthelpers_relay run "$@"; }
+dist_each() { _disthelpers_relay each "$@"; }
 get_unused_port() { (_disthelpers_exec port "$@"); }
 expand_hostlist() { (_disthelpers_exec expand "$@"); }
 compress_hostlist() { (_disthelpers_exec compress "$@"); }
@@ -30,6 +32,7 @@ _disthelpers_exec() {
             'install disthelpers with pip or set DISTHELPERS_PYTHON, then source this file again' >&2
         exit 1
     fi
+    _disthelpers_export_settings
     if [ "${LD_LIBRARY_PATH-}" != "$_disthelpers_library_path" ]; then
         export DISTHELPERS_RESTORE="LD_LIBRARY_PATH${LD_LIBRARY_PATH+=$LD_LIBRARY_PATH}"
         export LD_LIBRARY_PATH="$_disthelpers_library_path"
@@ -45,15 +48,19 @@ except (ImportError, SyntaxError, TypeError):
 sys.exit(main())' "$_disthelpers_source" "$_disthelpers_python_path" "$@"
 }
 
-# Evaluates shell code. Anything else, such as help or JSON, is printed.
-_disthelpers_eval() {
-    local _disthelpers_output
-    # Scripts often assign these without `export`.
+# Scripts often assign these without `export`.
+_disthelpers_export_settings() {
     [ -z "${MASTER_ADDR-}" ] || export MASTER_ADDR
     [ -z "${MASTER_PORT-}" ] || export MASTER_PORT
     [ -z "${DISTHELPERS_FABRIC-}" ] || export DISTHELPERS_FABRIC
     [ -z "${DISTHELPERS_INTERFACE-}" ] || export DISTHELPERS_INTERFACE
     [ -z "${DISTHELPERS_TIMEOUT-}" ] || export DISTHELPERS_TIMEOUT
+}
+
+# Evaluates shell code. Anything else, such as help or JSON, is printed.
+_disthelpers_eval() {
+    local _disthelpers_output
+    _disthelpers_export_settings
     _disthelpers_output=$(_disthelpers_exec "$@") || return
     case $_disthelpers_output in
         'export '* | 'unset '*) eval "$_disthelpers_output" ;;

@@ -1,4 +1,4 @@
-"""Node lists, rendezvous, hostfiles and retries for multi-node Slurm jobs.
+"""Launching, rendezvous, fabric variables and hostfiles for multi-node Slurm jobs.
 
 The names in ``__all__`` are the public interface. Each loads its module on first use, because
 imports are slow on cluster file systems.
@@ -8,10 +8,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DistHelpersError",
+    "EachResult",
     "Job",
     "Node",
+    "RunResult",
     "compress_hostlist",
     "current_job",
+    "dist_each",
+    "dist_run",
     "expand_hostlist",
     "fabric_env",
     "get_unused_port",
@@ -30,6 +34,9 @@ if TYPE_CHECKING:
     from .hostfile import read_hostfile, write_hostfile
     from .hostlists import compress_hostlist, expand_hostlist
     from .job import Job, Node, current_job
+    from .launch.each import dist_each
+    from .launch.results import EachResult, RunResult
+    from .launch.run import dist_run
     from .ports import get_unused_port, get_unused_ports
     from .retry import run_with_retry
 else:
@@ -41,6 +48,9 @@ else:
         "ports": ["get_unused_port", "get_unused_ports"],
         "dist_env": ["init_dist_env"],
         "fabric.load": ["fabric_env"],
+        "launch.each": ["dist_each"],
+        "launch.results": ["EachResult", "RunResult"],
+        "launch.run": ["dist_run"],
         "retry": ["run_with_retry"],
     }
 

@@ -58,7 +58,7 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
         from .fabric.load import reload_fabric  # Slow to import, and not everyone uses it.
 
         changes |= reload_fabric(job, ownership.applied(env, changes))
-    changes |= _gloo_interface(job, ownership.applied(env, changes))
+    changes |= gloo_interface(job, ownership.applied(env, changes))
     _warn_if_gpu_is_hidden(job, env)
     if job.launcher in (None, "srun", "alone") and not inherited(env, origin, "RANK"):
         _warn_if_ranks_are_replaced(env, changes)
@@ -85,7 +85,7 @@ def _as_sole_rank(job: Job) -> Job:
     return learn(job, **{field: (value, "it runs alone") for field, value in facts.items()})
 
 
-def _gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
+def gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
     """Gloo listens where the host name points, so name an interface if that is the wrong place."""
     name = "GLOO_SOCKET_IFNAME"
     is_not_ours = name in env and ownership.scope_of(env, name) != "gloo"

@@ -6,14 +6,13 @@ import math
 import os
 import signal
 import subprocess
-import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from . import procfs
 from .errors import DeadlineError, InputError, StartError, quoted, warn
-from .signals import STOP_SIGNALS, SignalInbox
+from .signals import STOP_SIGNALS, SignalInbox, start_thread
 
 # Lists the trees that a process belongs to. It identifies one that left its session and parent.
 _TREE_VARIABLE = "DISTHELPERS_TREE"
@@ -33,78 +32,125 @@ def check_command(command: Sequence[str | os.PathLike[str]]) -> list[str]:
 
 
 class ProcessTree:
-    """A command in a session of its own, with all its descendants."""
+    """A command in a session of its own, with all its descendants. Trees may share a ``tag``."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], inbox: SignalInbox) -> None:
-        self._tag = os.urandom(8).hex()
-        self._terminated = False
-        env = {**env, _TREE_VARIABLE: f"{env.get(_TREE_VARIABLE, '')}:{self._tag}".lstrip(":")}
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        inbox: SignalInbox,
+        *,
+        tag: str = "",
+        streams: tuple[int | None, int | None, int | None] = (None, None, None),
+    ) -> None:
+        self.tag = tag or os.urandom(8).hex()
+        env = {**env, _TREE_VARIABLE: f"{env.get(_TREE_VARIABLE, '')}:{self.tag}".lstrip(":")}
         try:
-            # Descriptors that the caller passed down, such as MPI's or `<(...)`, stay open.
-            self._root = subprocess.Popen(command, env=env, start_new_session=True, close_fds=False)
+            self._root = subprocess.Popen(
+                command,
+                env=env,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                start_new_session=True,
+                close_fds=False,  # What the caller passed down, such as MPI's or `<(...)`.
+            )
         except OSError as error:
             raise StartError.from_os_error(command[0], error) from None
-        self._waiter = threading.Thread(target=self._wake_at_exit, args=[inbox], daemon=True)
-        self._waiter.start()
+        self.session = self._root.pid
+
+        def wake_at_exit() -> None:
+            self._root.wait()
+            inbox.wake()
+
+        self.waiter = start_thread(wake_at_exit)
 
     @property
     def status(self) -> int | None:
         """The command's exit status as a shell reports it, or None while it runs."""
+        return 128 + self.fatal_signal if self.fatal_signal else self._root.returncode
+
+    @property
+    def fatal_signal(self) -> int | None:
         code = self._root.returncode
-        return code if code is None or code >= 0 else 128 - code
+        return -code if code and code < 0 else None
 
     def forward(self, number: int) -> None:
         """Send a stop signal to the whole process group, and any other to the command alone."""
         with suppress(ProcessLookupError, PermissionError):
             if number in STOP_SIGNALS:
-                self._terminated |= number == signal.SIGTERM
                 os.killpg(self._root.pid, number)
             elif self.status is None:
                 os.kill(self._root.pid, number)
 
-    def stop(self, grace: float, *, spare_daemons: bool = False) -> None:
-        """End what is left: SIGTERM, and SIGKILL after ``grace`` seconds.
 
-        A daemon is a process that left the command's session.
-        """
-        members = self._members(set(), spare_daemons)
+def countdown(seconds: float) -> Callable[[], float]:
+    deadline = time.monotonic() + seconds
+    return lambda: deadline - time.monotonic()
+
+
+def stop_trees(
+    trees: Sequence[ProcessTree],
+    grace_left: Callable[[], float],
+    *,
+    has_had_term: bool,
+    spare_daemons: bool = False,
+) -> None:
+    """End what is left: SIGTERM, unless its group has had one, and SIGKILL when the grace is over.
+
+    A daemon is a process that left the command's session.
+    """
+    sessions = {tree.session for tree in trees}
+    tags = set() if spare_daemons else {tree.tag for tree in trees}
+    if trees:
+        _stop(sessions, tags, grace_left, warned_groups=sessions if has_had_term else set())
+    for tree in trees:
+        tree.waiter.join(1)
+
+
+def stop_tagged(tag: str, grace: float) -> None:
+    """End the trees of a parent that was killed."""
+    _stop(set(), {tag}, countdown(grace), warned_groups=set())
+
+
+def _stop(
+    sessions: set[int], tags: set[str], grace_left: Callable[[], float], warned_groups: set[int]
+) -> None:
+    members = _members(sessions, tags, set())
+    for pid in members:
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getpgid(pid) not in warned_groups:
+                os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
+    pause = 0.002
+    while members and grace_left() > 0:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+        members = _members(sessions, tags, members)
+    if members:
+        warn(f"killing {len(members)} process(es) on {os.uname().nodename} that outlived SIGTERM")
+    patience_left = countdown(_KILL_SECONDS)
+    while members and patience_left() > 0:
         for pid in members:
             with suppress(ProcessLookupError, PermissionError):
-                if not (self._terminated and os.getpgid(pid) == self._root.pid):
-                    os.kill(pid, signal.SIGTERM)
-                os.kill(pid, signal.SIGCONT)
-        kill_at = time.monotonic() + grace
-        pause = 0.002
-        while members and time.monotonic() < kill_at:
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
-            members = self._members(members, spare_daemons)
-        if members:
-            warn(f"killing {len(members)} process(es) still running {grace:g} s after SIGTERM")
-        while members and time.monotonic() < kill_at + _KILL_SECONDS:
-            for pid in members:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.01)
-            members = self._members(members, spare_daemons)
-        if members:
-            warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
-        self._waiter.join(1)
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+        members = _members(sessions, tags, members)
+    if members:
+        warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
 
-    def _members(self, known: set[int], spare_daemons: bool) -> set[int]:
-        living = {pid: ids for pid in procfs.all_pids() if (ids := procfs.parent_and_session(pid))}
-        found = {pid for pid, (_, session) in living.items() if session == self._root.pid}
-        if spare_daemons:
-            return found
-        found |= {pid for pid in living if pid in known or self._tag in procfs.read(pid, "environ")}
-        while children := {pid for pid, (parent, _) in living.items() if parent in found} - found:
-            found |= children
+
+def _members(sessions: set[int], tags: set[str], known: set[int]) -> set[int]:
+    living = {pid: ids for pid in procfs.all_pids() if (ids := procfs.parent_and_session(pid))}
+    found = {pid for pid, (_, session) in living.items() if session in sessions}
+    if not tags:
         return found
-
-    def _wake_at_exit(self, inbox: SignalInbox) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        self._root.wait()
-        inbox.wake()
+    for pid in living.keys() - found:
+        if pid in known or any(map(procfs.read(pid, "environ").__contains__, tags)):
+            found.add(pid)
+    while children := {pid for pid, (parent, _) in living.items() if parent in found} - found:
+        found |= children
+    return found
 
 
 def run_to_end(
@@ -128,4 +174,9 @@ def run_to_end(
         return DeadlineError.exit_status
     finally:
         # Starting a daemon, such as a FUSE mount, can be the very purpose of a command.
-        tree.stop(grace, spare_daemons=tree.status == 0 and inbox.stop_signal is None)
+        stop_trees(
+            [tree],
+            countdown(grace),
+            has_had_term=signal.SIGTERM in inbox.received,
+            spare_daemons=tree.status == 0 and inbox.stop_signal is None,
+        )

@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from . import settings
 from .errors import InputError, report
@@ -50,17 +51,35 @@ class RetryPolicy:
                 f"the statuses to retry must be a list from 1 to 255, not {statuses!r}"
             )
 
-    def run(self, attempt: Callable[[int], int], inbox: SignalInbox, what: str) -> int:
+    @classmethod
+    def with_retries(cls, retries: int, *pacing: Any) -> RetryPolicy:
+        if not isinstance(retries, int) or retries < 0:
+            raise InputError(f"retries must be 0 or more, not {retries!r}")
+        return cls(retries + 1, *pacing)
+
+    def is_worth_a_retry(self, status: int) -> bool:
+        return status != 0 and (self.retry_on is None or status in self.retry_on)
+
+    def run(
+        self,
+        attempt: Callable[[int], int],
+        inbox: SignalInbox,
+        what_failed: Callable[[], str],
+        is_final: Callable[[], bool] = lambda: False,
+    ) -> int:
         """Call ``attempt(1)``, ``attempt(2)``, ... as far as needed, and return the last status."""
-        first = attempt(1)
-        if self.tries == 1 or not self._wants_retry(first, inbox):
-            return first
+
+        def is_due(_: object = None) -> bool:
+            return self.is_worth_a_retry(status) and inbox.stop_signal is None and not is_final()
+
+        number, status = 1, attempt(1)
+        if self.tries == 1 or not is_due():
+            return status
 
         import tenacity  # Slow to import, and most commands succeed at once.
 
         longest = math.inf if self.max_wait is None else self.max_wait
         backoff = tenacity.wait_exponential(self.wait, max=longest, exp_base=self.backoff)
-        number, status = 1, first
 
         def pause(seconds: float) -> None:
             # Not tenacity's jitter: ranks that share a random.seed would all wait equally long.
@@ -68,12 +87,8 @@ class RetryPolicy:
             report(f"{failure()}; retrying in {seconds:.3g} s")
             inbox.sleep(max(seconds, _SIGNAL_LAG) if status - 128 in STOP_SIGNALS else seconds)
 
-        def is_due(_: object) -> bool:
-            return self._wants_retry(status, inbox)
-
         def failure() -> str:
-            host = socket.gethostname()
-            return f"{what} failed on {host} with status {status} (try {number} of {self.tries})"
+            return f"{what_failed()} with status {status} (try {number} of {self.tries})"
 
         for step in tenacity.Retrying(
             stop=tenacity.stop_after_attempt(self.tries),
@@ -87,11 +102,6 @@ class RetryPolicy:
                 status = 128 + inbox.stop_signal if inbox.stop_signal else attempt(number)
             step.retry_state.set_result(status)
         return status
-
-    def _wants_retry(self, status: int, inbox: SignalInbox) -> bool:
-        if status == 0 or inbox.stop_signal is not None:
-            return False
-        return self.retry_on is None or status in self.retry_on
 
 
 def retry_command(
@@ -110,7 +120,7 @@ def retry_command(
         env = {**os.environ, settings.ATTEMPT: str(number)}
         return run_to_end(words, env, inbox, timeout=timeout, grace=grace)
 
-    return policy.run(attempt, inbox, words[0])
+    return policy.run(attempt, inbox, lambda: f"{words[0]} failed on {socket.gethostname()}")
 
 
 def run_with_retry(

@@ -7,6 +7,7 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +15,27 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 # One signal can arrive twice: from the terminal or from Slurm, and again from a shell's relay.
-_ECHO_SECONDS = 0.5
+ECHO_SECONDS = 0.5
 _CTRL_C_ECHO_SECONDS = 0.1  # srun aborts only on a second Ctrl-C within a second.
 _LONGEST_POLL = 86400.0
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def start_thread(work: Callable[[], object]) -> threading.Thread:
+    """Start a daemon thread that takes no signal, since only the main thread can handle one."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        return thread
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class SignalInbox:
@@ -39,8 +58,13 @@ class SignalInbox:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        writer, self._writer = self._writer, -1  # A thread may still try to wake us.
         os.close(self._reader)
-        os.close(self._writer)
+        os.close(writer)
+
+    @property
+    def received(self) -> set[int]:
+        return set(self._last_seen)
 
     def fileno(self) -> int:
         return self._reader
@@ -74,7 +98,7 @@ class SignalInbox:
 
     def _receive(self, number: int, _frame: object) -> None:
         now = time.monotonic()
-        echo = _CTRL_C_ECHO_SECONDS if number == signal.SIGINT else _ECHO_SECONDS
+        echo = _CTRL_C_ECHO_SECONDS if number == signal.SIGINT else ECHO_SECONDS
         if number in self._last_seen and now - self._last_seen[number] < echo:
             return
         self._last_seen[number] = now
@@ -83,5 +107,5 @@ class SignalInbox:
         self._post(number)
 
     def _post(self, byte: int) -> None:
-        with suppress(BlockingIOError):
+        with suppress(OSError):
             os.write(self._writer, bytes([byte]))

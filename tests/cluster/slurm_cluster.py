@@ -169,6 +169,32 @@ class Cluster:
         finally:
             self.run("umount", "/sys/class", "/sys/bus", on=node)
 
+    @contextmanager
+    def link_down(self, node, interface="eth0"):
+        self.run("ip", "link", "set", interface, "down", on=node)
+        try:
+            yield
+        finally:
+            self.run("ip", "link", "set", interface, "up", on=node)
+
+    @contextmanager
+    def slurmd_stopped(self, node):
+        pid = text_of(self.state / f"slurmd-{node}.pid").strip()
+        self.run("sh", "-c", f"kill -KILL {pid}; while kill -0 {pid}; do sleep 0.01; done", on=node)
+        try:
+            yield
+        finally:
+            self.run("slurmd", "-N", node, on=node)
+
+    @contextmanager
+    def node_down(self, node):
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        try:
+            yield
+        finally:
+            # It may have returned by itself.
+            self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", status=None)
+
     def strays(self):
         """Return the command lines of the processes on the nodes, but for Slurm's own."""
         networks = {os.readlink(f"/proc/{self._pids[node]}/ns/net") for node in self.nodes}

@@ -52,7 +52,7 @@ def pauses_of(policy):
             pauses.append(seconds)
 
     pauses = []
-    policy.run(lambda _: 1, Recorder(), "it")
+    policy.run(lambda _: 1, Recorder(), lambda: "it failed")
     return pauses
 
 
@@ -96,7 +96,7 @@ def test_a_time_out_stops_the_whole_tree():
     pids = text_of("pids").split()
     assert len(pids) == 4
     assert not any(map(is_running, pids))
-    assert "still running 0.1 s after SIGTERM" in done.stderr
+    assert "outlived SIGTERM" in done.stderr
 
 
 @pytest.mark.parametrize("status", [0, 1])

@@ -15,6 +15,8 @@ from .. import __version__
 from ..errors import DistHelpersError, report
 
 COMMANDS = {
+    "run": "start all ranks, watch them and end them",
+    "each": "run a command once on every node",
     "port": "print free TCP ports",
     "expand": "expand a hostlist",
     "compress": "compress host names into a hostlist",
@@ -26,7 +28,7 @@ COMMANDS = {
     "fabric": "print the fabric variables for this node",
     "retry": "run a command again when it fails",
 }
-_INTERNAL_COMMANDS = ["_endpoint"]
+_INTERNAL_COMMANDS = ["_endpoint", "_helper"]
 _DEPENDENCIES = ("hostlist", "netifaces", "tenacity")
 _SIGINT_STATUS, _SIGPIPE_STATUS = 130, 141
 

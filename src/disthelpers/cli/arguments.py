@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 from ..errors import InputError
 
@@ -20,9 +21,27 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     return command
 
 
-def add_framework(parser: argparse.ArgumentParser) -> None:
+def add_framework(parser: argparse._ActionsContainer) -> None:
     from ..rendezvous.frameworks import FRAMEWORKS
 
     parser.add_argument(
         "--for", dest="framework", choices=FRAMEWORKS, default="torch", help="default: torch"
     )
+
+
+def add_pacing(options: argparse._ActionsContainer) -> None:
+    """Add the options of a `RetryPolicy`, but for the number of tries."""
+    add = options.add_argument
+    add("--wait", type=float, default=4, metavar="S", help="pause between tries (default: 4)")
+    add("--backoff", type=float, default=1, metavar="F", help="make each pause F times longer")
+    add("--max-wait", type=float, metavar="S", help="but no longer than this")
+    add("--jitter", type=float, default=0, metavar="S", help="add up to S random seconds")
+    add("--retry-on", type=numbers, metavar="N,N", help="retry only these exit statuses")
+
+
+def numbers(text: str) -> list[int]:
+    """Read a list such as ``0,4-7``."""
+    if not re.fullmatch(r"([0-9]{1,6}(-[0-9]{1,6})?(,(?!$)|$))+", text):
+        raise argparse.ArgumentTypeError(f"expected numbers such as 1,4-7, not {text!r}")
+    ranges = ([int(end) for end in item.split("-")] for item in text.split(","))
+    return [number for ends in ranges for number in range(min(ends), max(ends) + 1)]

@@ -8,17 +8,13 @@ import argparse
 
 from ..retry import DEFAULT_GRACE, RetryPolicy, retry_command
 from ..signals import SignalInbox
-from .arguments import add_command, command_of
+from .arguments import add_command, add_pacing, command_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tries", type=int, default=RetryPolicy.tries, metavar="N", help="in all (default: 3)")
-    add("--wait", type=float, default=RetryPolicy.wait, metavar="S", help="pause (default: 4)")
-    add("--backoff", type=float, default=1, metavar="F", help="make each pause F times longer")
-    add("--max-wait", type=float, metavar="S", help="but no longer than this")
-    add("--jitter", type=float, default=0, metavar="S", help="add up to S random seconds")
-    add("--retry-on", type=_statuses, metavar="N,N", help="retry only these exit statuses")
+    add_pacing(parser)
     add("--timeout", type=float, metavar="S", help="end a try after this long, with status 124")
     add(
         "--grace",
@@ -43,10 +39,3 @@ def run(arguments: argparse.Namespace) -> int:
         return retry_command(
             command_of(arguments), policy, inbox, timeout=arguments.timeout, grace=arguments.grace
         )
-
-
-def _statuses(text: str) -> list[int]:
-    try:
-        return [int(status) for status in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected statuses such as 1,124, not {text!r}") from None

@@ -43,10 +43,23 @@ def plan_fabric(
     return make_plan(request, read_machine(sysroot), discover(env, need_counts=False), env)
 
 
+def site_changes(
+    presets: Iterable[str | os.PathLike[str]], job: Job, env: Mapping[str, str]
+) -> Changes:
+    """Load only the site files, and leave the presets to `replan_fabric` on each node."""
+    request = parse_request(presets, env)
+    plan = make_plan(request._replace(names=("none",)), read_machine(), job, env)
+    return plan.changes(env) | {settings.LOADED_FABRIC: request.encoded()}
+
+
+def replan_fabric(job: Job, env: Mapping[str, str]) -> Plan:
+    request = Request.decoded(env[settings.LOADED_FABRIC])
+    return make_plan(request, read_machine(), job, env, is_reload=True)
+
+
 def reload_fabric(job: Job, env: Mapping[str, str]) -> Changes:
     """Recompute for this node what an enclosing script loaded."""
-    request = Request.decoded(env[settings.LOADED_FABRIC])
-    plan = make_plan(request, read_machine(), job, env, is_reload=True)
+    plan = replan_fabric(job, env)
     for notice in plan.notices if job.local_rank == 0 else ():
         if notice.is_about_this_node:
             warn(f"{job.node_name}: {notice.text}")

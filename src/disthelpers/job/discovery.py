@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from ..hardware.gpus import local_gpus
+from ..errors import InputError
+from ..hardware.gpus import VISIBILITY_MASKS, local_gpus
 from . import scontrol, variables
 from .allocation import AskSlurm, describe_allocation
 from .launchers import innermost_launcher
@@ -35,6 +36,21 @@ def discover(env: Environment, *, need_counts: bool = True) -> Job:
         return []
 
     return describe(env, origin, os.uname().nodename, ask_slurm)
+
+
+def discover_allocation(env: Environment) -> Job:
+    """Describe all nodes that we may launch on, also from a lone task such as `srun --pty bash`."""
+    job = discover(env)
+    if not job.launcher:
+        return job
+    if job.world_size != 1:
+        raise InputError(
+            f"this is one of {job.world_size} tasks that {job.launcher} started, and each would "
+            "launch on all nodes; call it once, from the job's script"
+        )
+    return discover(
+        {name: env[name] for name in ("SLURM_JOB_ID", *VISIBILITY_MASKS) if name in env}
+    )
 
 
 def describe(env: Environment, origin: Origin, hostname: str, ask_slurm: AskSlurm) -> Job:

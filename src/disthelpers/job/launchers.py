@@ -7,10 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import procfs
+from ..hostlists import compress_hostlist
 from . import variables
 from .model import Job, Node, learn, learn_nodes
 from .origin import Origin, inherited
 from .variables import Environment, number
+
+_RUN_ID, _RUN_NODES, _RUN_SLOTS = (f"DISTHELPERS_RUN_{name}" for name in ("ID", "NODES", "SLOTS"))
+_RUN_NODE, _RUN_LOCAL_RANK = "DISTHELPERS_RUN_NODE_RANK", "DISTHELPERS_RUN_LOCAL_RANK"
 
 
 class Launcher(NamedTuple):
@@ -27,6 +31,8 @@ class Launcher(NamedTuple):
 
 def innermost_launcher(job: Job, env: Environment, origin: Origin) -> Launcher | None:
     for launcher in LAUNCHERS:
+        if launcher.name == "torchrun" and env.get(launcher.proof[0]) == env.get(_RUN_ID):
+            continue  # dist_run gives its ranks torchrun's variables.
         if (names := launcher.its_variables(env)) and not inherited(env, origin, *names):
             return launcher
     # Kubeflow, DeepSpeed and the like set PyTorch's variables and nothing that names them. Under
@@ -99,6 +105,36 @@ def _torchrun(job: Job, outer: Job, env: Environment, hostname: str) -> Job:
     elif not named and outer.node_rank == job.node_rank and outer.num_nodes == count:
         primary = outer.primary, outer.sources.get("primary", "")
     return learn(job, primary=primary, num_nodes=num_nodes)
+
+
+def dist_run_variables(job: Job, run_id: str) -> dict[str, str]:
+    """Return what tells a rank of dist_run where it is, whichever framework it was started for."""
+    return {
+        _RUN_ID: run_id,
+        _RUN_NODES: compress_hostlist(node.name for node in job.nodes),
+        _RUN_SLOTS: variables.compress_counts(node.slots or 1 for node in job.nodes),
+        _RUN_NODE: str(job.node_rank),
+        _RUN_LOCAL_RANK: str(job.local_rank),
+    }
+
+
+def _dist_run(job: Job, _outer: Job, env: Environment, _hostname: str) -> Job:
+    hosts = variables.hosts(env, _RUN_NODES)
+    slots = variables.counts_per_node(env, _RUN_SLOTS, len(hosts))
+    index, _ = node_rank = number(env, _RUN_NODE, below=len(hosts))
+    local_rank = number(env, _RUN_LOCAL_RANK, below=slots[index])
+    job = learn(
+        job,
+        launch_id=(env[_RUN_ID], _RUN_ID),
+        primary=(hosts[0], _RUN_NODES),
+        node_name=(hosts[index], _RUN_NODE),
+        node_rank=node_rank,
+        world_size=(sum(slots), _RUN_SLOTS),
+        local_world_size=(slots[index], _RUN_SLOTS),
+        local_rank=local_rank,
+        rank=(sum(slots[:index]) + local_rank[0], _RUN_LOCAL_RANK),
+    )
+    return _place(job, env, hosts, slots, _RUN_NODES)
 
 
 def _openmpi(job: Job, _outer: Job, env: Environment, hostname: str) -> Job:
@@ -179,6 +215,7 @@ LAUNCHERS = (
     Launcher("openmpi", ("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_", "PMIX_NAMESPACE"), _openmpi),
     # `srun --mpi=pmi2` also sets PMI_RANK, but not the local counts.
     Launcher("mpich", ("PMI_RANK", "MPI_LOCALNRANKS"), ("PMI_RANK", "MPI_LOCAL"), _mpich),
+    Launcher("dist_run", (_RUN_ID,), ("DISTHELPERS_RUN_",), _dist_run),
 )
 _EXTERNAL = Launcher(
     "external", ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), (), _external

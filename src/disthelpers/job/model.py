@@ -30,7 +30,7 @@ class Job:
     context: str
     """``"local"``, ``"batch"``, ``"salloc"``, ``"ssh"``, or ``"task"`` under a launcher."""
     launcher: str | None = None
-    """``"srun"``, ``"torchrun"``, ``"openmpi"``, ``"mpich"`` or ``"external"``."""
+    """``"dist_run"``, ``"srun"``, ``"torchrun"``, ``"openmpi"``, ``"mpich"`` or ``"external"``."""
     job_id: str | None = None
     array_job_id: str | None = None
     array_task_id: str | None = None

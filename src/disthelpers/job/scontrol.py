@@ -21,6 +21,7 @@ class Record(NamedTuple):
     tasks: list[int] | None  # None if the record does not determine them.
     array: tuple[str, str] | None
     leader: str | None
+    spreads_gpus: bool  # It asked for GPUs per job, task or socket, not per node.
 
 
 def show_job(job_id: str) -> list[Record]:
@@ -68,7 +69,8 @@ def _parse_record(text: str) -> Record | None:
     elif sum(fitting := [cpus[host] // cpus_per_task for host in hosts]) == total:
         tasks = fitting
     array = (ids[2], ids[3]) if ids[2] else None
-    return Record(ids[1], hosts, [gpus[host] for host in hosts], tasks, array, ids[4])
+    spreads = bool(find(r"TresPer(Job|Task|Socket)=\S*gpu"))
+    return Record(ids[1], hosts, [gpus[host] for host in hosts], tasks, array, ids[4], spreads)
 
 
 def _count_gpus(gres: str) -> int:

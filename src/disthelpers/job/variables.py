@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 from ..errors import DistHelpersError, InputError, quoted
 from ..hostlists import MAX_HOSTS, expand_hostlist
@@ -66,6 +67,11 @@ def parse_counts(text: str) -> list[int] | None:
             return None
         counts += [int(match[1])] * times
     return counts
+
+
+def compress_counts(counts: Iterable[int]) -> str:
+    runs = ((count, len(list(run))) for count, run in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
 
 
 def counts_per_node(env: Environment, name: str, node_count: int) -> list[int]:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .. import network, settings
+from .. import network, settings, srun
 from ..addresses import node_addresses
 from ..errors import DeadlineError, DistHelpersError
-from ..interpreter import own_command
+from ..interpreter import own_command, own_environment
 from ..job import Job
 from ..ports import get_unused_port
 
@@ -41,28 +41,30 @@ def head_address(env: Mapping[str, str], peer: str | None) -> str:
     return address.ip if address else network.LOOPBACK
 
 
-def planned_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
-    """From outside any task, return an address of the head and a port that is free there."""
+def own_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
+    """Return an address of this node that the job's others can reach, and a free port."""
     if job.scheduler == "local" and not env.get(settings.INTERFACE):
         return network.LOOPBACK, get_unused_port()
-    peer = job.nodes[1].name if len(job.nodes) > 1 else None
+    peer = next((node.name for node in job.nodes if node.name != job.node_name), None)
+    return head_address(env, peer), get_unused_port()
+
+
+def planned_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
+    """From outside any task, return an address of the head and a port that is free there."""
     if job.node_name == job.primary:
-        return head_address(env, peer), get_unused_port()
-    return _ask_head(job, env, peer)
+        return own_endpoint(job, env)
+    return _ask_head(job, env, job.nodes[1].name if len(job.nodes) > 1 else None)
 
 
 def _ask_head(job: Job, env: Mapping[str, str], peer: str | None) -> tuple[str, int]:
     import subprocess  # Slow to import, and a batch script mostly runs on the head.
 
-    # The job's own requests, such as --gpus=16, would also apply to this step on one node.
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_NODE_ALIASES")
-    plain = {k: v for k, v in env.items() if k in kept or not k.startswith(("SLURM_", "SRUN_"))}
     command = [
-        *("srun", f"--jobid={job.job_id}", f"--nodelist={job.primary}", "--nodes=1", "--ntasks=1"),
-        *("--overlap", "--gres=none", "--mpi=none", "--export=ALL", "--chdir=/", "--quiet"),
-        "--job-name=disthelpers",
+        *srun.step_command(str(job.job_id), [str(job.primary)]),
+        *("--gres=none", "--quiet", "--job-name=disthelpers"),
         *own_command("_endpoint", *([peer] if peer else [])),
     ]
+    plain = own_environment(srun.step_environment(env))
     purpose = f"srun to find an address and a free port on {job.primary}"
     remedy = "set MASTER_ADDR and MASTER_PORT yourself, or use `srun disthelpers exec`"
     timeout = settings.timeout(env, _PROBE_TIMEOUT)

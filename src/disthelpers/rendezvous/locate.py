@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
 
-from ..addresses import configured_address, node_addresses, routable_addresses
+from ..addresses import node_addresses, routable_addresses
+from ..slurm_conf import configured_address
 
 _WIDEN_AFTER = 1.0
 

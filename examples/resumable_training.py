@@ -1,0 +1,44 @@
+"""Fits a line with PyTorch DDP. It saves a checkpoint after each step and resumes from it.
+
+SIGUSR1 makes it stop after the current step, as `dist_run --requeue-on USR1` expects.
+"""
+
+import os
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+CHECKPOINT, STEPS = "checkpoint.pt", int(os.environ.get("STEPS", "60"))
+warned = torch.zeros(1)
+signal.signal(signal.SIGUSR1, lambda *_: warned.fill_(1))
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+model, first_step = torch.nn.Linear(1, 1), 0
+if os.path.exists(CHECKPOINT):
+    saved = torch.load(CHECKPOINT)
+    model.load_state_dict(saved["model"])
+    first_step = saved["step"]
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(parallel.parameters(), lr=0.2)
+inputs = torch.randn(64, 1, generator=torch.Generator().manual_seed(rank))
+
+for step in range(first_step, STEPS):
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(parallel(inputs), 3 * inputs + 1).backward()
+    optimizer.step()
+    if rank == 0:
+        torch.save({"model": model.state_dict(), "step": step + 1}, f"{CHECKPOINT}.new")
+        os.replace(f"{CHECKPOINT}.new", CHECKPOINT)
+    anyone_warned = warned.clone()  # The ranks must all stop at the same step.
+    dist.all_reduce(anyone_warned)
+    if anyone_warned:
+        sys.exit()
+
+slope = model.weight.item()
+print(f"rank {rank} of {dist.get_world_size()}: steps {first_step}-{STEPS}, slope {slope:.2f}")
+dist.destroy_process_group()
+if abs(slope - 3) > 0.01:
+    sys.exit("the model did not converge")

@@ -1,0 +1,26 @@
+"""Run CMD once on every node of the job, all at the same time, and fail if it fails anywhere.
+
+example:
+  disthelpers each --fold --timeout 60 -- nvidia-smi --query-gpu=driver_version --format=csv
+"""
+
+import argparse
+
+from ..launch.each import dist_each
+from .arguments import add_command, add_pacing
+from .launching import add_label, add_limits, add_placement, launch
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_placement(parser)
+    add_label(parser)
+    parser.add_argument("--fold", action="store_true", help="print equal output once, at the end")
+    add_limits(parser.add_argument_group("limits, in seconds"))
+    again = parser.add_argument_group("retry")
+    again.add_argument("--retries", type=int, metavar="N", help="on the nodes that failed")
+    add_pacing(again)
+    add_command(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return launch(dist_each, arguments)

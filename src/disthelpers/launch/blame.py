@@ -1,0 +1,59 @@
+"""Finds the failure that caused the others."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from ..signals import signal_name
+from .channel import Message
+from .crew import Loss
+from .folding import fold
+from .results import Failure
+
+# A crashing process closes its sockets long before it exits, so its peers can exit first.
+_BROKEN_PEER = re.compile(
+    r"connection (closed|reset) by (remote )?peer|connection (refused|was likely closed)"
+    r"|broken pipe|remote process exited|ncclRemoteError|DistNetworkError|socket closed"
+    r"|another task died|other tasks? (have |has )?(died|crashed)|gloo.*(read|write) error",
+    re.IGNORECASE,
+)
+
+
+def has_failed(exit_report: Message) -> bool:
+    return bool(exit_report["status"]) and not exit_report["was_stopped"]
+
+
+def looks_secondary(exit_report: Message) -> bool:
+    is_a_victim = any(map(_BROKEN_PEER.search, exit_report["last_lines"]))
+    return exit_report.get("is_secondary", False) or is_a_victim
+
+
+def how_it_ended(exit_report: Message) -> str:
+    if exit_report["signal"]:
+        return f"was killed by {signal_name(exit_report['signal'])}"
+    return f"exited with status {exit_report['status']}"
+
+
+def first_failure(exits: Iterable[Message], lost: Mapping[str, Loss]) -> tuple[str, Failure] | None:
+    """Return an outcome and its cause. A lost node explains the ranks that lost their peers."""
+    failed = [report for report in exits if has_failed(report)]
+    first = min(failed, key=lambda report: (looks_secondary(report), report["time"]), default=None)
+    if first and not (lost and looks_secondary(first)):
+        who = first.get("name") or f"rank {first['rank']}"
+        return "failed", Failure(
+            f"{who} on {first['host']} {how_it_ended(first)}",
+            first["status"],
+            first["host"] if first.get("is_blamed", True) else None,
+            first["rank"],
+            signal_name(first["signal"]) if first["signal"] else None,
+            tuple(first["last_lines"]),
+        )
+    if not lost:
+        return None
+    host, loss = next(
+        (item for item in lost.items() if item[1].is_blamed), next(iter(lost.items()))
+    )
+    alike = fold(lost.items())[loss]
+    failure = Failure(f"{alike}: {loss.reason}", loss.status, host if loss.is_blamed else None)
+    return "not-started" if loss.is_at_start else "node-lost", failure

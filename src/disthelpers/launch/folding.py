@@ -1,0 +1,27 @@
+"""Groups the nodes that have the same thing to say."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+from ..hostlists import compress_hostlist
+
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+def fold(pairs: Iterable[tuple[str, _Value]]) -> dict[_Value, str]:
+    """Return a hostlist for each value, in the order of the hosts."""
+    hosts: dict[_Value, list[str]] = {}
+    for host, value in sorted(pairs, key=lambda pair: _natural(pair[0])):
+        hosts.setdefault(value, []).append(host)
+    return {value: compress_hostlist(names) for value, names in hosts.items()}
+
+
+def sorted_hostlist(hosts: Iterable[str]) -> str:
+    return compress_hostlist(sorted(set(hosts), key=_natural))
+
+
+def _natural(host: str) -> str:
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), host)

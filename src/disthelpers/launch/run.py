@@ -1,0 +1,146 @@
+"""`dist_run`: starts all ranks, watches them, and starts them again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from .. import settings
+from ..errors import DistHelpersError
+from ..errors import report as say
+from ..process import check_command
+from ..rendezvous.frameworks import framework_named
+from ..retry import DEFAULT_GRACE, RetryPolicy
+from . import summary
+from .attempt import Limits, run_attempt
+from .brief import Output, make_brief
+from .channel import STDOUT
+from .exports import fabric_exports
+from .launchpad import DEFAULT_NODE_TIMEOUT, open_launchpad
+from .layout import Layout, plan_layout
+from .requeue import await_termination, requeue, requeue_signals
+from .results import Attempt, RunResult
+
+DEFAULT_CHECKPOINT_TIME = 60.0
+DEFAULT_MAX_REQUEUES = 10
+
+_FINAL_OUTCOMES = ("cancelled", "requeued", "output-failed")
+_USERS_MISTAKES = (2, 126, 127)
+
+
+def dist_run(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    framework: str = "torch",
+    nproc_per_node: int | str | None = None,
+    nodes: int | str | Iterable[str] | None = None,
+    spare: int = 0,
+    fabric: str | os.PathLike[str] | None = None,
+    srun_args: Sequence[str] = (),
+    dry_run: bool = False,
+    timeout: float | None = None,
+    stall_timeout: float | None = None,
+    exit_timeout: float | None = None,
+    start_timeout: float | None = None,
+    node_timeout: float = DEFAULT_NODE_TIMEOUT,
+    grace: float | None = None,
+    retries: int | None = None,
+    wait: float = RetryPolicy.wait,
+    backoff: float = RetryPolicy.backoff,
+    max_wait: float | None = None,
+    jitter: float = RetryPolicy.jitter,
+    retry_on: Collection[int] | None = None,
+    requeue_on: str | Iterable[str] = (),
+    checkpoint_time: float = DEFAULT_CHECKPOINT_TIME,
+    max_requeues: int = DEFAULT_MAX_REQUEUES,
+    label: bool = True,
+    show_ranks: Iterable[int] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> RunResult:
+    """Run ``command``, a list of words, once for each slot of the job, and return how it ended.
+
+    When one rank fails, all are stopped, and the result has the status of the first. The keywords
+    are the options of ``disthelpers run --help``. Output goes to this process's stdout and stderr.
+    Signals reach the ranks first, and afterwards have their usual effect on the caller. Only bad
+    arguments and a contradictory environment raise `DistHelpersError`.
+    """
+    words = check_command(command)
+    framework_named(framework)
+    with open_launchpad(srun_args, start_timeout, node_timeout) as pad:
+        layout = plan_layout(pad.job, nodes, nproc_per_node, spare)
+        retries = spare if retries is None else retries
+        policy = RetryPolicy.with_retries(retries, wait, backoff, max_wait, jitter, retry_on)
+        signals = requeue_signals(pad, requeue_on, max_requeues)
+        limits = Limits(grace, timeout, stall_timeout, exit_timeout, signals, checkpoint_time)
+        exported = fabric_exports(fabric, pad.job, pad.env)
+        if dry_run:
+            plan = summary.describe_plan(pad, layout, words, str(exported[settings.LOADED_FABRIC]))
+            pad.console.write(STDOUT, os.fsencode(plan))
+            return RunResult(0, "dry-run")
+        if report is not None:
+            summary.prepare_report(os.fspath(report))
+        shown = None if show_ranks is None else list(show_ranks)
+        output = Output(label, shown, None, stall_timeout and stall_timeout / 20)
+        attempts: list[Attempt] = []
+
+        def attempt(number: int) -> int:
+            nonlocal layout
+            layout = _without_the_suspect(layout, attempts[-1]) if attempts else layout
+            name = f"{pad.job.job_id or 'local'}.attempt{number}."
+            log_prefix = None if log_dir is None else os.path.abspath(os.path.join(log_dir, name))
+            brief = make_brief(
+                words,
+                layout.nodes,
+                pad.env,
+                exported=exported | {settings.ATTEMPT: str(number)},
+                grace=DEFAULT_GRACE if grace is None else grace,
+                output=output._replace(log_prefix=log_prefix),
+                framework=framework,
+                retries=retries,
+            )
+            ranks = sum(node.slots or 1 for node in layout.nodes)
+            attempts.append(ended := run_attempt(pad, "run", brief, ranks, limits, number))
+            if ended.failure:
+                summary.print_failure(ended.failure)
+            return ended.status
+
+        status = policy.run(
+            attempt, pad.inbox, lambda: "the ranks failed", lambda: _is_final(attempts[-1], layout)
+        )
+        result = _result(status, attempts, pad.job.job_id is not None, pad.inbox.stop_signal)
+        if result.outcome == "requeued":
+            try:
+                requeue(pad)
+            except DistHelpersError as error:
+                say(f"error: {error}")
+                result = replace(result, status=error.exit_status, outcome="failed")
+        summary.print_exclusion(result.exclude)
+        if report is not None:
+            summary.write_report(os.fspath(report), result, words, pad.job.job_id)
+        if result.outcome == "requeued":
+            await_termination(pad)
+        return result
+
+
+def _without_the_suspect(layout: Layout, last: Attempt) -> Layout:
+    if not (last.failure and last.failure.host and layout.spares):
+        return layout
+    new = layout.without(last.failure.host)
+    say(f"{new.hosts[layout.hosts.index(last.failure.host)]} replaces {last.failure.host}")
+    return new
+
+
+def _is_final(last: Attempt, layout: Layout) -> bool:
+    is_mistake = last.outcome == "not-started" and last.status in _USERS_MISTAKES
+    return last.outcome in _FINAL_OUTCOMES or (is_mistake and not layout.spares)
+
+
+def _result(
+    status: int, attempts: Sequence[Attempt], is_slurm: bool, stop_signal: int | None
+) -> RunResult:
+    last = attempts[-1]
+    suspects = [a.failure.host for a in attempts if a.failure and a.failure.host and is_slurm]
+    outcome = "cancelled" if stop_signal and status == 128 + stop_signal else last.outcome
+    return RunResult(status, outcome, last.failure, (*dict.fromkeys(suspects),), (*attempts,))
