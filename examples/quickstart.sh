@@ -9,12 +9,4 @@ fi
 
 source shell/dist_helpers.sh
 dist_info
-init_dist_env
-echo "The ranks meet at $MASTER_ADDR:$MASTER_PORT"
-
-ranks=()
-for rank in 0 1 2 3; do
-    RANK=$rank WORLD_SIZE=4 .venv/bin/python examples/sum_ranks.py &
-    ranks+=($!)
-done
-for pid in "${ranks[@]}"; do wait "$pid"; done
+dist_run --nproc-per-node 4 -- .venv/bin/python examples/sum_ranks.py
