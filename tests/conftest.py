@@ -20,7 +20,18 @@ OUTSIDE = (
     *("SLURM", "SRUN_", "SBATCH_", "SALLOC_", "DISTHELPERS_", "MASTER_", "PRIMARY", "OMPI_", "PMI"),
     *("RANK", "LOCAL_", "WORLD_SIZE", "NODE_RANK", "NNODES", "TORCHELASTIC_", "GLOO_", "NCCL_"),
     *("PYTHON", "CUDA_VISIBLE", "ROCR_VISIBLE", "HIP_VISIBLE", "OMP_", "BASH_ENV"),
-    *("FI_", "UCX_", "RCCL_", "HSA_", "MIOPEN_", "ROCM_", "TORCH_NCCL_"),
+    *(
+        "FI_",
+        "UCX_",
+        "RCCL_",
+        "HSA_",
+        "MIOPEN_",
+        "ROCM_",
+        "TORCH_NCCL_",
+        "PET_",
+        "PRTE_",
+        "APPTAINER",
+    ),
 )
 
 

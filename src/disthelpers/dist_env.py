@@ -14,18 +14,22 @@ from .job.inheritance import stale_variables
 from .job.model import learn
 from .job.origin import find_origin, inherited
 from .ownership import Changes
-from .rendezvous.frameworks import framework_named
+from .rendezvous.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, Place, choose_framework
 from .rendezvous.master import settle_master
+from .rendezvous.place import check_layout, find_place
+from .rendezvous.scope import Scope
 
 
-def init_dist_env(framework: str = "torch") -> dict[str, str]:
+def init_dist_env(framework: str = DEFAULT_FRAMEWORK) -> dict[str, str]:
     """Put the rendezvous and rank variables into ``os.environ``, and return them.
 
     Under srun or mpirun every rank must call it: they wait for each other and agree on an address
     of rank 0's host and a free port there. A process that runs alone becomes rank 0 of 1. A
     ``MASTER_ADDR`` or ``MASTER_PORT`` that you set is kept, and a second call changes nothing.
+    ``framework`` is ``torch``, ``torchrun``, ``tensorflow``, ``jax``, ``accelerate`` or
+    ``deepspeed``.
     """
-    changes = dist_env_changes(os.environ, framework, for_this_process=True)
+    changes, _ = dist_env_changes(os.environ, choose_framework(framework), for_this_process=True)
     for name, value in changes.items():
         if value is None:
             del os.environ[name]
@@ -38,9 +42,10 @@ def init_dist_env(framework: str = "torch") -> dict[str, str]:
     }
 
 
-def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process: bool) -> Changes:
+def dist_env_changes(
+    env: Mapping[str, str], framework: str, *, for_this_process: bool
+) -> tuple[Changes, Place]:
     """``for_this_process`` is false for a shell, which goes on to launch the ranks itself."""
-    variables_for = framework_named(framework)
     job = discover(env)
     origin = find_origin(env)
     changes: Changes = dict.fromkeys(stale_variables(env, job, origin))
@@ -51,9 +56,16 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
         job = _as_sole_rank(job)
     if not job.launcher:
         known_slots(job)  # Fail before a port is taken.
+    check_layout(job, framework)
 
     job, master = settle_master(job, ownership.applied(env, changes))
-    changes |= master | variables_for(job)
+    changes |= master
+    if framework == "tensorflow" and Scope.recorded(env, "TF_CONFIG") == Scope.current(job, env):
+        place = Place(job, env)  # Its ports may be in use by now.
+        changes |= {"TF_CONFIG": env["TF_CONFIG"]}
+    else:
+        place = find_place(job, ownership.applied(env, changes), framework)
+        changes |= FRAMEWORKS[framework].variables(place)
     if job.launcher and env.get(settings.LOADED_FABRIC):
         from .fabric.load import reload_fabric  # Slow to import, and not everyone uses it.
 
@@ -62,7 +74,7 @@ def dist_env_changes(env: Mapping[str, str], framework: str, *, for_this_process
     _warn_if_gpu_is_hidden(job, env)
     if job.launcher in (None, "srun", "alone") and not inherited(env, origin, "RANK"):
         _warn_if_ranks_are_replaced(env, changes)
-    return {name: value for name, value in changes.items() if value is not None or name in env}
+    return {k: v for k, v in changes.items() if v is not None or k in env}, place
 
 
 def _runs_alone(job: Job) -> bool:
@@ -74,13 +86,14 @@ def _as_sole_rank(job: Job) -> Job:
     if len(job.nodes) > 1:
         warn(f"this login is no task of job {job.job_id}, so it runs as one process; use srun")
     name = job.node_name or os.uname().nodename
+    gpus = next((node.gpus for node in job.nodes if node.name == name), None)
     facts = {
         **dict.fromkeys(("rank", "local_rank", "node_rank"), 0),
         **dict.fromkeys(("world_size", "local_world_size", "num_nodes"), 1),
         "launcher": "alone",
         "primary": name,
         "node_name": name,
-        "nodes": (Node(name, 1),),
+        "nodes": (Node(name, 1, gpus),),
     }
     return learn(job, **{field: (value, "it runs alone") for field, value in facts.items()})
 

@@ -15,7 +15,7 @@ from .errors import DeadlineError, InputError, StartError, quoted, warn
 from .signals import STOP_SIGNALS, SignalInbox, start_thread
 
 # Lists the trees that a process belongs to. It identifies one that left its session and parent.
-_TREE_VARIABLE = "DISTHELPERS_TREE"
+TREE_VARIABLE = "DISTHELPERS_TREE"
 _KILL_SECONDS = 10
 
 
@@ -44,7 +44,7 @@ class ProcessTree:
         streams: tuple[int | None, int | None, int | None] = (None, None, None),
     ) -> None:
         self.tag = tag or os.urandom(8).hex()
-        env = {**env, _TREE_VARIABLE: f"{env.get(_TREE_VARIABLE, '')}:{self.tag}".lstrip(":")}
+        env = {**env, TREE_VARIABLE: f"{env.get(TREE_VARIABLE, '')}:{self.tag}".lstrip(":")}
         try:
             self._root = subprocess.Popen(
                 command,
@@ -76,12 +76,28 @@ class ProcessTree:
         return -code if code and code < 0 else None
 
     def forward(self, number: int) -> None:
-        """Send a stop signal to the whole process group, and any other to the command alone."""
+        """Send a stop signal to the whole process group, and any other to the command alone.
+
+        A command with no handler for it, such as torchrun or a shell, leaves it to its workers.
+        """
         with suppress(ProcessLookupError, PermissionError):
             if number in STOP_SIGNALS:
                 os.killpg(self._root.pid, number)
             elif self.status is None:
-                os.kill(self._root.pid, number)
+                for pid in _topmost_handlers(self._root.pid, number) or [self._root.pid]:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, number)
+
+
+def _topmost_handlers(root: int, number: int) -> list[int]:
+    if procfs.handles_signal(root, number):
+        return [root]
+    living = {pid: ids for pid in procfs.all_pids() if (ids := procfs.parent_and_session(pid))}
+    handlers, level = [], {root}
+    while level := {pid for pid, (parent, _) in living.items() if parent in level}:
+        handlers += [pid for pid in level if procfs.handles_signal(pid, number)]
+        level.difference_update(handlers)
+    return handlers
 
 
 def countdown(seconds: float) -> Callable[[], float]:

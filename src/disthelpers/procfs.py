@@ -33,6 +33,13 @@ def parent_and_session(pid: int) -> tuple[int, int] | None:
     return int(fields[1]), int(fields[3])
 
 
+def handles_signal(pid: int, number: int) -> bool:
+    """Say whether the process catches the signal, or blocks it to wait for it."""
+    fields = (line.split() for line in read(pid, "status").splitlines())
+    masks = (int(field[1], 16) for field in fields if field[:1] in (["SigCgt:"], ["SigBlk:"]))
+    return any(mask >> (number - 1) & 1 for mask in masks)
+
+
 def lineage() -> Iterator[tuple[int, int]]:
     """Yield ``(pid, parent)`` for this process, then for its parent, and so on."""
     pid = os.getpid()

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from cluster import images
 from cluster.slurm_cluster import Cluster
 from harness import ROOT, wait_until
 
@@ -45,3 +46,19 @@ def mpirun(request):
         pytest.skip(f"{request.param} is not installed; see tests/run --cluster")
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
     return command
+
+
+@pytest.fixture(scope="session")
+def image_store(tmp_path_factory):
+    if os.geteuid() != 0 or not shutil.which("podman") or not images.APPTAINER.exists():
+        pytest.skip("needs root, Podman and Apptainer; see tests/run --cluster")
+    with tempfile.TemporaryDirectory(prefix="images-") as directory:
+        yield images.Store(Path(directory))
+
+
+@pytest.fixture
+def store(image_store):
+    """Both runtimes, ready for use. Afterwards no container or temporary file may be left."""
+    os.environ.update(image_store.env)
+    yield image_store
+    wait_until(lambda: not image_store.leftovers(), "containers and their files to go")

@@ -7,9 +7,10 @@ route to the outside. All processes share one PID namespace, which ends when our
 
 import os
 import re
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -195,17 +196,18 @@ class Cluster:
             # It may have returned by itself.
             self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", status=None)
 
+    def kill_helper(self, node):
+        (pid,) = (
+            pid
+            for pid, line in self._processes([node]).items()
+            if " _helper " in line and not line.startswith("srun")
+        )
+        os.kill(pid, signal.SIGKILL)
+
     def strays(self):
         """Return the command lines of the processes on the nodes, but for Slurm's own."""
-        networks = {os.readlink(f"/proc/{self._pids[node]}/ns/net") for node in self.nodes}
-        found = []
-        for process in Path("/proc").glob("[0-9]*"):
-            try:
-                if os.readlink(process / "ns/net") in networks:
-                    found.append((process / "cmdline").read_text().replace("\0", " ").strip())
-            except OSError:
-                continue
-        return [line for line in found if not re.match(r"$|slurmd |sleep infinity$", line)]
+        lines = self._processes(self.nodes).values()
+        return [line for line in lines if not re.match(r"$|slurmd |sleep infinity$", line)]
 
     def reset(self):
         self.run("scancel", "--user=root")
@@ -218,6 +220,16 @@ class Cluster:
             return self.run("sinfo", "-hNo", "%T", status=None).stdout.split()
 
         wait_until(lambda: states() == ["idle"] * len(self.nodes), f"idle nodes; see {self.state}")
+
+    def _processes(self, nodes):
+        networks = {os.readlink(f"/proc/{self._pids[node]}/ns/net") for node in nodes}
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.readlink(process / "ns/net") in networks:
+                    line = (process / "cmdline").read_text(errors="replace").replace("\0", " ")
+                    found[int(process.name)] = line.strip()
+        return found
 
     def _hold(self, *command):
         """Start a process that keeps namespaces open, and return the pid that it prints."""

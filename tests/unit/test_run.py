@@ -272,3 +272,11 @@ def test_typed_results():
     assert (each.status, each.failed, each.nodes[0].tries) == (1, (HOST,), 2)
     assert dist_each(["sleep", "600"], timeout=0.1).status == 124
     assert dist_each(["true"]).ok
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "message"),
+    [("no-such-mpirun", 127, "cannot run no-such-mpirun"), ("uname", 1, "is none of Open MPI")],
+)
+def test_a_missing_or_unknown_mpirun_is_named(program, status, message):
+    assert message in cli("mpirun", "--mpirun", program, "true", status=status).stderr

@@ -17,6 +17,7 @@ from ..errors import DistHelpersError, report
 COMMANDS = {
     "run": "start all ranks, watch them and end them",
     "each": "run a command once on every node",
+    "mpirun": "run an MPI program over the job",
     "port": "print free TCP ports",
     "expand": "expand a hostlist",
     "compress": "compress host names into a hostlist",
@@ -26,6 +27,7 @@ COMMANDS = {
     "node-info": "print PRIMARY, PRIMARY_PORT, SECONDARIES and ALL_NODES",
     "hostfile": "write a hostfile",
     "fabric": "print the fabric variables for this node",
+    "container-args": "print the options that a container needs",
     "retry": "run a command again when it fails",
 }
 _INTERNAL_COMMANDS = ["_endpoint", "_helper"]
@@ -64,7 +66,7 @@ def run(argv: list[str]) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in (*COMMANDS, *_INTERNAL_COMMANDS):
-        listing = "".join(f"\n  {name:<11}{summary}" for name, summary in COMMANDS.items())
+        listing = "".join(f"\n  {name:<16}{summary}" for name, summary in COMMANDS.items())
         parser = _parser("disthelpers", f"Helpers for multi-node jobs.\n\ncommands:{listing}")
         parser.add_argument("--version", action="version", version=f"disthelpers {__version__}")
         parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")

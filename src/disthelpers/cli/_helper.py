@@ -10,6 +10,7 @@ from ..signals import SignalInbox
 _ROLES = {
     "run": ("launch.roles", "run_ranks"),
     "each": ("launch.roles", "run_once"),
+    "mpirun": ("launch.mpi_role", "run_mpi"),
     "sweep": ("launch.roles", "sweep"),
 }
 

@@ -25,7 +25,11 @@ def add_framework(parser: argparse._ActionsContainer) -> None:
     from ..rendezvous.frameworks import FRAMEWORKS
 
     parser.add_argument(
-        "--for", dest="framework", choices=FRAMEWORKS, default="torch", help="default: torch"
+        "--for",
+        dest="framework",
+        choices=FRAMEWORKS,
+        metavar="FRAMEWORK",
+        help=f"{', '.join(FRAMEWORKS)} (default: torch, unless the command is a launcher)",
     )
 
 
@@ -45,3 +49,11 @@ def numbers(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"expected numbers such as 1,4-7, not {text!r}")
     ranges = ([int(end) for end in item.split("-")] for item in text.split(","))
     return [number for ends in ranges for number in range(min(ends), max(ends) + 1)]
+
+
+def add_container_access(options: argparse._ActionsContainer) -> None:
+    add = options.add_argument
+    add("--runtime", metavar="NAME", help="docker, podman, apptainer, enroot or pyxis")
+    add("--mount", dest="mounts", action="append", metavar="PATH[:TARGET][:ro]")
+    add("--workdir", metavar="DIR", help="enter this, and do not mount the working directory")
+    add("--env", action="append", metavar="NAME[=VALUE]", help="also pass this variable")

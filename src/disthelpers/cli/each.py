@@ -8,13 +8,14 @@ import argparse
 
 from ..launch.each import dist_each
 from .arguments import add_command, add_pacing
-from .launching import add_label, add_limits, add_placement, launch
+from .launching import add_container, add_label, add_limits, add_placement, launch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_placement(parser)
     add_label(parser)
     parser.add_argument("--fold", action="store_true", help="print equal output once, at the end")
+    add_container(parser)
     add_limits(parser.add_argument_group("limits, in seconds"))
     again = parser.add_argument_group("retry")
     again.add_argument("--retries", type=int, metavar="N", help="on the nodes that failed")

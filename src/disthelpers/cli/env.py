@@ -8,6 +8,7 @@ import argparse
 import os
 
 from ..dist_env import dist_env_changes
+from ..rendezvous.frameworks import choose_framework
 from .arguments import add_framework
 from .variable_formats import FORMATS, add_format
 
@@ -18,5 +19,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    changes = dist_env_changes(os.environ, arguments.framework, for_this_process=False)
+    framework = choose_framework(arguments.framework)
+    changes, _ = dist_env_changes(os.environ, framework, for_this_process=False)
     print(FORMATS[arguments.format](changes), end="")

@@ -8,8 +8,10 @@ import argparse
 import os
 import signal
 
-from ..dist_env import init_dist_env
+from .. import ownership
+from ..dist_env import dist_env_changes
 from ..errors import StartError
+from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
 from .arguments import add_command, add_framework, command_of
 
 
@@ -20,10 +22,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     command = command_of(arguments)
-    init_dist_env(arguments.framework)
+    framework = choose_framework(arguments.framework, command)
+    changes, place = dist_env_changes(os.environ, framework, for_this_process=True)
+    command = FRAMEWORKS[framework].completed(command, place, _file_in_memory)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and CMD would too.
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(command[0], command)
+        os.execvpe(command[0], command, ownership.applied(os.environ, changes))
     except OSError as error:
         raise StartError.from_os_error(command[0], error) from None
+
+
+def _file_in_memory(name: str, text: str) -> str:
+    """Nobody would be left to remove a real file."""
+    with open(os.memfd_create(name, 0), "w", closefd=False) as file:
+        file.write(text)
+        return f"/proc/self/fd/{file.fileno()}"

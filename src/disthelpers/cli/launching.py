@@ -7,12 +7,51 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ..signals import SignalInbox
-from .arguments import command_of
+from .arguments import add_container_access, add_pacing, command_of
 
 
 class _Result(Protocol):
     @property
     def status(self) -> int: ...
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._ArgumentGroup, ...]:
+    """Add what `run` and `mpirun` share. Return the groups for the start, limits and output."""
+    start = parser.add_argument_group("start")
+    add = start.add_argument
+    add("--nproc-per-node", metavar="N|gpu", help="ranks on each node (default: its slots)")
+    add_placement(start)
+    add("--fabric", metavar="PRESET", help="presets and site files, or none (default: auto)")
+    add("--dry-run", action="store_true", help="print the plan and start nothing")
+    add_container(parser)
+
+    limits = parser.add_argument_group("limits, in seconds")
+    add_limits(limits)
+    limits.add_argument("--stall-timeout", type=float, metavar="S", help="while no rank prints")
+
+    again = parser.add_argument_group("retry and requeue")
+    add = again.add_argument
+    add("--retries", type=int, metavar="N", help="restart all ranks (default: once per spare)")
+    add_pacing(again)
+    add("--spare", type=int, metavar="N", help="hold N nodes back to replace those that fail")
+    add("--requeue-on", metavar="USR1|USR2", help="after this signal, requeue the job")
+    add("--checkpoint-time", type=float, metavar="S", help="for the ranks to exit (default: 60)")
+    add("--max-requeues", type=int, metavar="N", help="default: 10")
+
+    output = parser.add_argument_group("output")
+    output.add_argument("--log-dir", metavar="DIR", help="also keep each attempt's output there")
+    output.add_argument("--report", metavar="FILE", help="write the result as JSON")
+    return start, limits, output
+
+
+def add_container(parser: argparse.ArgumentParser) -> None:
+    options = parser.add_argument_group("container")
+    add = options.add_argument
+    add("--container", metavar="IMAGE", help="run CMD in this image: a name, file or directory")
+    add_container_access(options)
+    meaning = "pass an option to the runtime, as in --runtime-arg=--user=1000"
+    add("--runtime-arg", dest="runtime_args", action="append", metavar="OPTION", help=meaning)
+    add("--pull-timeout", type=float, metavar="S", help="to get the image (default: 1800)")
 
 
 def add_placement(options: argparse._ActionsContainer) -> None:

@@ -35,7 +35,7 @@ def innermost_launcher(job: Job, env: Environment, origin: Origin) -> Launcher |
             continue  # dist_run gives its ranks torchrun's variables.
         if (names := launcher.its_variables(env)) and not inherited(env, origin, *names):
             return launcher
-    # Kubeflow, DeepSpeed and the like set PyTorch's variables and nothing that names them. Under
+    # Kubeflow and the like set PyTorch's variables and nothing that names them. Under
     # Slurm these prove nothing, since a container hook sets them too.
     foreign = all(map(env.get, _EXTERNAL.proof)) and env["WORLD_SIZE"] != "1"
     return _EXTERNAL if foreign and job.scheduler == "local" else None
@@ -203,7 +203,7 @@ def _external(job: Job, _outer: Job, env: Environment, hostname: str) -> Job:
         job,
         world_size=world_size,
         rank=number(env, "RANK", below=world_size[0]),
-        primary=(env["MASTER_ADDR"], "MASTER_ADDR"),
+        primary=(env.get("MASTER_ADDR"), "MASTER_ADDR"),
         node_name=(hostname, "the host name"),
         **optional,
     )
@@ -212,6 +212,7 @@ def _external(job: Job, _outer: Job, env: Environment, hostname: str) -> Job:
 # Innermost first: mpirun may start torchrun, but not the reverse.
 LAUNCHERS = (
     Launcher("torchrun", ("TORCHELASTIC_RUN_ID",), ("TORCHELASTIC_",), _torchrun),
+    Launcher("external", ("CROSS_RANK", "LOCAL_SIZE", "RANK"), ("CROSS_",), _external),  # DeepSpeed
     Launcher("openmpi", ("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_", "PMIX_NAMESPACE"), _openmpi),
     # `srun --mpi=pmi2` also sets PMI_RANK, but not the local counts.
     Launcher("mpich", ("PMI_RANK", "MPI_LOCALNRANKS"), ("PMI_RANK", "MPI_LOCAL"), _mpich),

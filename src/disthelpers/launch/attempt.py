@@ -21,6 +21,8 @@ from .launchpad import Launchpad
 from .results import Attempt, Failure
 
 _SETTLE_SECONDS = 2  # For the true cause to show, when the first failure looks like its effect.
+_MPIRUN_SECONDS = 10  # For mpirun to end by itself, with the true status, after a daemon failed.
+_REMOVAL_SECONDS = 5
 _SWEEP_START_SECONDS = 20
 
 Ending = tuple[str, Failure]
@@ -34,7 +36,6 @@ class Limits:
     exit_timeout: float | None = None
     requeue_on: Collection[int] = ()
     checkpoint_time: float = 0
-    preparation: float = 0  # What a node may take beyond the start time-out.
 
     def __post_init__(self) -> None:
         for name in ("grace", "timeout", "stall_timeout", "exit_timeout", "checkpoint_time"):
@@ -50,7 +51,8 @@ def run_attempt(
         ending = None
         if crew.assemble(pad.start_timeout):
             crew.tell("brief", brief=brief)
-            ready = crew.gather("ready", pad.start_timeout + limits.preparation)
+            pulling = brief.container.pull_timeout if brief.container else 0
+            ready = crew.gather("ready", pad.start_timeout + pulling)
             if not crew.lost and not crew.is_aborted and not _requeue_signal(crew, pad, limits):
                 endpoints = (ready[host]["endpoint"] for host in hosts)
                 crew.tell("start", endpoints=list(filter(None, endpoints)))
@@ -67,12 +69,14 @@ def end_crew(crew: Crew, pad: Launchpad, brief: Brief, grace: float | None) -> N
     if grace is None:  # A cancelled job keeps all the time that its site allows.
         site_allows = slurm_conf.kill_wait(pad.env) if crew.cancelled_by and pad.job.job_id else 0
         grace = max(DEFAULT_GRACE, site_allows)
+        if site_allows and brief.container:  # Slurm's SIGKILL would leave a daemon's containers.
+            grace = max(site_allows - _REMOVAL_SECONDS, site_allows / 3)
     crew.dismiss(crew.cancelled_by or signal.SIGTERM, grace)
     if orphaned := [host for host, loss in crew.lost.items() if loss.needs_sweep]:
         with Crew(pad, "sweep", orphaned, is_cleaning_up=True) as sweepers:
             if sweepers.assemble(_SWEEP_START_SECONDS, partial=True):
                 sweepers.tell("brief", brief=brief)
-                sweepers.gather("swept", brief.grace + _SWEEP_START_SECONDS, patient=True)
+                sweepers.gather("swept", brief.grace + 2 * _SWEEP_START_SECONDS, patient=True)
                 sweepers.dismiss(signal.SIGTERM, 0)
 
 
@@ -117,7 +121,9 @@ def _watch(crew: Crew, pad: Launchpad, processes: int, limits: Limits) -> Ending
             starts.clear()
         for report in exits[seen:]:
             ended += not report.get("is_secondary", False)
-            if blame.has_failed(report) and blame.looks_secondary(report):
+            if blame.has_failed(report) and report.get("is_secondary"):
+                allow("settle", _MPIRUN_SECONDS)
+            elif blame.has_failed(report) and blame.looks_secondary(report):
                 allow("settle", _SETTLE_SECONDS)
             elif blame.has_failed(report):
                 allow("fail", 0)

@@ -38,7 +38,7 @@ def how_it_ended(exit_report: Message) -> str:
 def first_failure(exits: Iterable[Message], lost: Mapping[str, Loss]) -> tuple[str, Failure] | None:
     """Return an outcome and its cause. A lost node explains the ranks that lost their peers."""
     failed = [report for report in exits if has_failed(report)]
-    first = min(failed, key=lambda report: (looks_secondary(report), report["time"]), default=None)
+    first = min(failed, key=_suspicion, default=None)
     if first and not (lost and looks_secondary(first)):
         who = first.get("name") or f"rank {first['rank']}"
         return "failed", Failure(
@@ -57,3 +57,7 @@ def first_failure(exits: Iterable[Message], lost: Mapping[str, Loss]) -> tuple[s
     alike = fold(lost.items())[loss]
     failure = Failure(f"{alike}: {loss.reason}", loss.status, host if loss.is_blamed else None)
     return "not-started" if loss.is_at_start else "node-lost", failure
+
+
+def _suspicion(exit_report: Message) -> tuple[bool, bool, float]:
+    return exit_report.get("is_secondary", False), looks_secondary(exit_report), exit_report["time"]

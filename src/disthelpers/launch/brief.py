@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import srun
-from ..errors import DistHelpersError
+from ..containers.request import Container, working_directory
 from ..hostlists import compress_hostlist, expand_hostlist
 from ..job import Node
 from ..job.variables import compress_counts, parse_counts
@@ -32,12 +32,14 @@ class Brief(NamedTuple):
     exported: Mapping[str, str | None]
     grace: float
     output: Output
+    container: Container | None
     details: Mapping[str, Any]  # For the role.
 
     @classmethod
     def decoded(cls, order: Message) -> Brief:
         brief = cls(*order["brief"])
-        return brief._replace(output=Output(*brief.output))
+        container = brief.container and Container.decoded(brief.container)
+        return brief._replace(output=Output(*brief.output), container=container)
 
     @property
     def nodes(self) -> list[Node]:
@@ -57,12 +59,13 @@ def make_brief(
     exported: Mapping[str, str | None],
     grace: float,
     output: Output,
+    container: Container | None = None,
     **details: Any,
 ) -> Brief:
     return Brief(
         os.urandom(8).hex(),
         command,
-        _working_directory(env),
+        working_directory(env),
         compress_hostlist(node.name for node in nodes),
         compress_counts(node.slots or 1 for node in nodes),
         compress_counts(node.gpus or 0 for node in nodes),
@@ -70,14 +73,6 @@ def make_brief(
         exported,
         grace,
         output,
+        container,
         details,
     )
-
-
-def _working_directory(env: Mapping[str, str]) -> str:
-    """Prefer the path that the user typed: an automounter's own may not exist on other nodes."""
-    try:
-        physical, typed = os.getcwd(), env.get("PWD", "")
-    except OSError as error:
-        raise DistHelpersError(f"the working directory is gone: {error.strerror}") from None
-    return typed if typed.startswith("/") and os.path.realpath(typed) == physical else physical

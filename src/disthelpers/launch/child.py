@@ -23,6 +23,7 @@ class Treatment(NamedTuple):
     is_shown: bool = True
     log: int | None = None  # A file descriptor.
     report: Mapping[str, object] | None = None  # Fields for the report of its exit, if any.
+    gets_warning_signals: bool = True
 
 
 class Child:

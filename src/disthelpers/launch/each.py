@@ -6,9 +6,10 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from .. import settings
+from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..errors import DeadlineError
 from ..process import check_command
 from ..retry import DEFAULT_GRACE, RetryPolicy, check_seconds
@@ -17,6 +18,7 @@ from .attempt import end_crew, interruption
 from .brief import Brief, Output, make_brief
 from .channel import STDERR, STDOUT
 from .crew import Crew
+from .exports import surroundings
 from .launchpad import DEFAULT_NODE_TIMEOUT, Launchpad, open_launchpad
 from .layout import plan_layout
 from .results import EachResult, Failure, NodeResult
@@ -31,6 +33,13 @@ def dist_each(
     *,
     nodes: int | str | Iterable[str] | None = None,
     srun_args: Sequence[str] = (),
+    container: str | os.PathLike[str] | None = None,
+    runtime: str | None = None,
+    mounts: Iterable[str | os.PathLike[str]] = (),
+    workdir: str | None = None,
+    env: Mapping[str, str] | Iterable[str] = (),
+    runtime_args: Sequence[str] = (),
+    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
     timeout: float | None = None,
     start_timeout: float | None = None,
     node_timeout: float = DEFAULT_NODE_TIMEOUT,
@@ -52,6 +61,9 @@ def dist_each(
     words = check_command(command)
     check_seconds("timeout", timeout, positive=True)
     check_seconds("grace", grace)
+    enclosure, variables = surroundings(
+        container, runtime, mounts, workdir, env, runtime_args, pull_timeout
+    )
     policy = RetryPolicy.with_retries(retries, wait, backoff, max_wait, jitter, retry_on)
     with open_launchpad(srun_args, start_timeout, node_timeout) as pad:
         layout = plan_layout(pad.job, nodes, 1)
@@ -65,9 +77,10 @@ def dist_each(
                 words,
                 layout.nodes,
                 pad.env,
-                exported={settings.ATTEMPT: str(number)},
+                exported=variables | {settings.ATTEMPT: str(number)},
                 grace=DEFAULT_GRACE if grace is None else grace,
                 output=Output(label and not fold),
+                container=enclosure,
             )
             with Crew(pad, "each", due) as crew:
                 if fold:

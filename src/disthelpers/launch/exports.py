@@ -1,13 +1,38 @@
-"""Variables that the coordinator settles for all nodes."""
+"""What the coordinator settles for all nodes: variables, and the container."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from .. import settings
+from ..containers.request import Container, parse_container, parse_variables
+from ..errors import InputError
 from ..job import Job
 from ..ownership import Changes
+from ..retry import check_seconds
+
+
+def surroundings(
+    image: str | os.PathLike[str] | None,
+    runtime: str | None,
+    mounts: Iterable[str | os.PathLike[str]],
+    workdir: str | None,
+    env: Mapping[str, str] | Iterable[str],
+    runtime_args: Sequence[str],
+    pull_timeout: float,
+) -> tuple[Container | None, Changes]:
+    """Return the container, or without one the variables to export."""
+    if image is None:
+        if runtime or mounts or workdir or runtime_args:
+            raise InputError("--runtime, --runtime-arg, --mount and --workdir need --container")
+        return None, {k: value for k, value in parse_variables(env).items() if value is not None}
+
+    from ..containers.runtimes import check_runtime  # Slow to import.
+
+    check_seconds("pull_timeout", pull_timeout, positive=True)
+    runtime = runtime and check_runtime(runtime)
+    return parse_container(image, runtime, mounts, workdir, env, runtime_args, pull_timeout), {}
 
 
 def fabric_exports(

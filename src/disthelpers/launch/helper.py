@@ -17,7 +17,7 @@ from .. import slurm_conf
 from ..errors import DistHelpersError, warn
 from ..process import countdown, stop_trees
 from ..retry import DEFAULT_GRACE
-from ..signals import ECHO_SECONDS, SignalInbox, start_thread
+from ..signals import ECHO_SECONDS, STOP_SIGNALS, SignalInbox, start_thread
 from .channel import BEATS, MESSAGE, Message, decode_message, encode_frame, encode_message
 from .child import Child, Treatment
 from .sink import Sink
@@ -215,7 +215,8 @@ class Helper:
         if not self._is_echo(number):
             self._delivered[number] = time.monotonic()
             for child in () if has_arrived else self.children:
-                child.tree.forward(number)
+                if number in STOP_SIGNALS or child.treatment.gets_warning_signals:
+                    child.tree.forward(number)
 
     def _is_echo(self, number: int) -> bool:
         return time.monotonic() - self._delivered.get(number, -math.inf) < ECHO_SECONDS

@@ -29,13 +29,16 @@ def inherited_environment(brief: Brief) -> dict[str, str]:
     return ownership.applied(defaults | env, {**brief.exported, "PWD": brief.directory})
 
 
-def job_of_first_rank(nodes: Sequence[Node], host: str, env: Mapping[str, str]) -> Job:
+def job_of_first_rank(
+    nodes: Sequence[Node], host: str, brief: Brief, env: Mapping[str, str]
+) -> Job:
     slots = [node.slots or 1 for node in nodes]
     index = [node.name for node in nodes].index(host)
     return Job(
         scheduler="slurm" if env.get("SLURM_JOB_ID") else "local",
         context="task",
         launcher="dist_run",
+        launch_id=brief.id,
         job_id=env.get("SLURM_JOB_ID"),
         nodes=tuple(nodes),
         num_nodes=len(nodes),
@@ -81,9 +84,15 @@ def network_variables(job: Job, env: Mapping[str, str]) -> Changes:
     return changes | gloo_interface(job, ownership.applied(env, changes))
 
 
-def warn_of_hidden_gpus(job: Job, env: Mapping[str, str]) -> None:
+def fitted(job: Job, env: Mapping[str, str], ranks: int) -> dict[str, str]:
+    """Share the node among that many ranks, and warn if it is too small for them."""
+    _warn_of_hidden_gpus(job, env, ranks)
+    return ownership.applied(env, _thread_variables(ranks, env))
+
+
+def _warn_of_hidden_gpus(job: Job, env: Mapping[str, str], ranks: int) -> None:
     allocated, masked = job.nodes[job.node_rank or 0].gpus or 0, masked_gpus(env)
-    if masked and masked[0] < min(allocated, job.local_world_size or 0):
+    if masked and masked[0] < min(allocated, ranks):
         warn(
             f"{masked[1]} shows {masked[0]} of the job's {allocated} GPUs, so LOCAL_RANK is no "
             "valid device index"
@@ -98,7 +107,7 @@ def usable_cpus(env: Mapping[str, str]) -> int:
     return min(allocated, allowed) if allowed < (os.cpu_count() or 0) else allocated
 
 
-def thread_variables(ranks: int, env: Mapping[str, str]) -> Changes:
+def _thread_variables(ranks: int, env: Mapping[str, str]) -> Changes:
     cpus = usable_cpus(env)
     if ranks > cpus:
         remedy = "; ask for more with --cpus-per-gpu or --cpus-per-task" * ("SLURM_JOB_ID" in env)

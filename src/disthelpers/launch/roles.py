@@ -5,55 +5,68 @@ from __future__ import annotations
 import io
 import math
 import os
+import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 
 from .. import ownership, settings
 from ..errors import DistHelpersError
-from ..job import Job, Node
+from ..job import Job
 from ..job.launchers import dist_run_variables
 from ..ownership import Changes
 from ..process import stop_tagged
-from ..rendezvous.frameworks import framework_named
+from ..rendezvous.frameworks import FRAMEWORKS, Peer, Place
 from ..rendezvous.head import own_endpoint
 from ..rendezvous.master import launched_master
 from . import node_env
 from .brief import Brief
 from .child import Treatment
 from .helper import Helper
+from .workplace import Workplace
+
+_MPI_CONTAINERS = 3  # For the version, mpirun and a daemon.
 
 
 def run_ranks(helper: Helper) -> None:
     brief, env = take_brief(helper)
-    job = node_env.job_of_first_rank(brief.nodes, helper.host, env)
+    framework, nodes = FRAMEWORKS[brief.details["framework"]], brief.nodes
+    slots = next(node.slots or 1 for node in nodes if node.name == helper.host)
+    if framework.per_node:
+        nodes = [replace(node, slots=1) for node in nodes]
+    job = node_env.job_of_first_rank(nodes, helper.host, brief, env)
+    workers = slots if framework.commands else 1
+    (workplace := Workplace(helper, brief, env)).prepare()
     with warnings_reported(helper):
-        env = meet(helper, job, env)
-        node_env.warn_of_hidden_gpus(job, env)
-        env = ownership.applied(env, node_env.thread_variables(job.local_world_size or 1, env))
-    variables_for = framework_named(brief.details["framework"])
+        env, peers = meet(helper, job, env, workers if framework.needs_peers else None)
+        env = node_env.fitted(job, env, workers * (job.local_world_size or 1))
     for local_rank in range(job.local_world_size or 1):
-        rank = (job.rank or 0) + local_rank
-        own = replace(job, rank=rank, local_rank=local_rank)
+        own = replace(job, rank=(job.rank or 0) + local_rank, local_rank=local_rank)
+        place = Place(own, env, workers, peers)
         changes = dist_run_variables(own, brief.id) | node_env.slurm_variables(own)
-        changes |= variables_for(own) | _as_under_torchrun(own, brief, env)
-        helper.start(brief.command, ownership.applied(env, changes), _treatment(brief, own))
+        changes |= framework.variables(place)
+        changes |= {} if framework.per_node else _as_under_torchrun(own, brief, env)
+        command = framework.completed(brief.command, place, workplace.save)
+        workplace.start(command, ownership.applied(env, changes), _treatment(brief, own))
     helper.wait(lambda: all(child.is_reported for child in helper.children))
 
 
 def run_once(helper: Helper) -> None:
     brief, env = take_brief(helper)
-    job = node_env.job_of_first_rank([Node(n.name, 1) for n in brief.nodes], helper.host, env)
+    job = node_env.job_of_first_rank(brief.nodes, helper.host, brief, env)
     changes = node_env.slurm_variables(job)
     changes |= {"NODE_RANK": str(job.node_rank), "NNODES": str(job.num_nodes)}
     treatment = Treatment(f"[{helper.host}] " * brief.output.label, report={"rank": None})
-    child = helper.start(brief.command, ownership.applied(env, changes), treatment)
+    (workplace := Workplace(helper, brief, env)).prepare()
+    child = workplace.start(brief.command, ownership.applied(env, changes), treatment)
     helper.wait(lambda: child.is_reported)
 
 
 def sweep(helper: Helper) -> None:
     brief = Brief.decoded(helper.expect("brief"))
     stop_tagged(brief.tag(helper.host), brief.grace)
+    most = max(node.slots or 1 for node in brief.nodes) + _MPI_CONTAINERS
+    Workplace(helper, brief, node_env.inherited_environment(brief)).clean_up(most)
     helper.tell("swept")
 
 
@@ -61,6 +74,9 @@ def take_brief(helper: Helper) -> tuple[Brief, dict[str, str]]:
     brief = Brief.decoded(helper.expect("brief"))
     helper.tag, helper.grace = brief.tag(helper.host), brief.grace
     helper.activity_interval = brief.output.activity_interval or math.inf
+    # srun hands down the submitting host's soft limit, which is too low for RDMA.
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     try:
         os.chdir(brief.directory)
     except OSError as error:
@@ -68,12 +84,19 @@ def take_brief(helper: Helper) -> tuple[Brief, dict[str, str]]:
     return brief, node_env.inherited_environment(brief)
 
 
-def meet(helper: Helper, job: Job, env: Mapping[str, str]) -> dict[str, str]:
-    """Wait until all nodes are ready. Return the environment with the head and the fabric."""
-    helper.tell("ready", endpoint=own_endpoint(job, env) if job.node_rank == 0 else None)
-    address, port = helper.expect("start")["endpoints"][0]
-    env = ownership.applied(env, launched_master(job, env, (address, port)))
-    return ownership.applied(env, node_env.network_variables(job, env))
+def meet(
+    helper: Helper, job: Job, env: Mapping[str, str], workers: int | None = None
+) -> tuple[dict[str, str], list[Peer]]:
+    """Wait until all nodes are ready. Return the environment with the head and the fabric.
+
+    Also return the head, and all nodes that gave their ``workers``.
+    """
+    is_listed = job.node_rank == 0 or workers
+    own = Peer(helper.host, *own_endpoint(job, env), workers or 1) if is_listed else None
+    helper.tell("ready", endpoint=own)
+    peers = [Peer(*peer) for peer in helper.expect("start")["endpoints"]]
+    env = ownership.applied(env, launched_master(job, env, (peers[0].address, peers[0].port)))
+    return ownership.applied(env, node_env.network_variables(job, env)), peers
 
 
 @contextmanager

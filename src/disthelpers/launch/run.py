@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from .. import settings
-from ..errors import DistHelpersError
+from ..containers.request import DEFAULT_PULL_TIMEOUT
+from ..errors import DistHelpersError, InputError
 from ..errors import report as say
 from ..process import check_command
-from ..rendezvous.frameworks import framework_named
+from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
 from ..retry import DEFAULT_GRACE, RetryPolicy
 from . import summary
 from .attempt import Limits, run_attempt
 from .brief import Output, make_brief
 from .channel import STDOUT
-from .exports import fabric_exports
+from .exports import fabric_exports, surroundings
 from .launchpad import DEFAULT_NODE_TIMEOUT, open_launchpad
 from .layout import Layout, plan_layout
 from .requeue import await_termination, requeue, requeue_signals
@@ -32,12 +34,20 @@ _USERS_MISTAKES = (2, 126, 127)
 def dist_run(
     command: Sequence[str | os.PathLike[str]],
     *,
-    framework: str = "torch",
+    framework: str | None = None,
+    mpirun: Sequence[str] | None = None,
     nproc_per_node: int | str | None = None,
     nodes: int | str | Iterable[str] | None = None,
     spare: int = 0,
     fabric: str | os.PathLike[str] | None = None,
     srun_args: Sequence[str] = (),
+    container: str | os.PathLike[str] | None = None,
+    runtime: str | None = None,
+    mounts: Iterable[str | os.PathLike[str]] = (),
+    workdir: str | None = None,
+    env: Mapping[str, str] | Iterable[str] = (),
+    runtime_args: Sequence[str] = (),
+    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
     dry_run: bool = False,
     timeout: float | None = None,
     stall_timeout: float | None = None,
@@ -62,21 +72,36 @@ def dist_run(
     """Run ``command``, a list of words, once for each slot of the job, and return how it ended.
 
     When one rank fails, all are stopped, and the result has the status of the first. The keywords
-    are the options of ``disthelpers run --help``. Output goes to this process's stdout and stderr.
-    Signals reach the ranks first, and afterwards have their usual effect on the caller. Only bad
-    arguments and a contradictory environment raise `DistHelpersError`.
+    are the options of ``disthelpers run --help``. With ``mpirun``, a program and its options, that
+    program starts the ranks, as in ``disthelpers mpirun``.
+
+    Output goes to this process's stdout and stderr. Signals reach the ranks first, and afterwards
+    have their usual effect on the caller. Only bad arguments and a contradictory environment raise
+    `DistHelpersError`.
     """
     words = check_command(command)
-    framework_named(framework)
+    if mpirun is not None and framework is not None:
+        raise InputError("give either a framework or an mpirun, not both")
+    role, mpirun = ("run", None) if mpirun is None else ("mpirun", check_command(mpirun))
+    framework = choose_framework(framework, words)
+    enclosure, variables = surroundings(
+        container, runtime, mounts, workdir, env, runtime_args, pull_timeout
+    )
     with open_launchpad(srun_args, start_timeout, node_timeout) as pad:
         layout = plan_layout(pad.job, nodes, nproc_per_node, spare)
         retries = spare if retries is None else retries
         policy = RetryPolicy.with_retries(retries, wait, backoff, max_wait, jitter, retry_on)
         signals = requeue_signals(pad, requeue_on, max_requeues)
         limits = Limits(grace, timeout, stall_timeout, exit_timeout, signals, checkpoint_time)
-        exported = fabric_exports(fabric, pad.job, pad.env)
+        exported = fabric_exports(fabric, pad.job, pad.env) | variables
         if dry_run:
-            plan = summary.describe_plan(pad, layout, words, str(exported[settings.LOADED_FABRIC]))
+            choices = {
+                "command": shlex.join(words),
+                "for": shlex.join(mpirun) if mpirun else framework,
+                "container": enclosure and enclosure.image,
+                "fabric": exported[settings.LOADED_FABRIC],
+            }
+            plan = summary.describe_plan(pad, layout, choices)
             pad.console.write(STDOUT, os.fsencode(plan))
             return RunResult(0, "dry-run")
         if report is not None:
@@ -97,11 +122,14 @@ def dist_run(
                 exported=exported | {settings.ATTEMPT: str(number)},
                 grace=DEFAULT_GRACE if grace is None else grace,
                 output=output._replace(log_prefix=log_prefix),
+                container=enclosure,
                 framework=framework,
+                mpirun=mpirun,
                 retries=retries,
             )
-            ranks = sum(node.slots or 1 for node in layout.nodes)
-            attempts.append(ended := run_attempt(pad, "run", brief, ranks, limits, number))
+            slots = [1 if FRAMEWORKS[framework].per_node else n.slots or 1 for n in layout.nodes]
+            processes = 1 if mpirun else sum(slots)
+            attempts.append(ended := run_attempt(pad, role, brief, processes, limits, number))
             if ended.failure:
                 summary.print_failure(ended.failure)
             return ended.status

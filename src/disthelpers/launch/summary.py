@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from ..errors import InputError, report
@@ -45,9 +45,10 @@ def write_report(path: str, result: RunResult, command: Sequence[str], job_id: s
     write_atomically(path, json.dumps(content, indent=2) + "\n")
 
 
-def describe_plan(pad: Launchpad, layout: Layout, command: Sequence[str], fabric: str) -> str:
+def describe_plan(pad: Launchpad, layout: Layout, choices: Mapping[str, str | None]) -> str:
     total = sum(node.slots or 0 for node in layout.nodes)
-    rows = [("command", shlex.join(command)), ("ranks", f"{total} on {len(layout.nodes)} node(s)")]
+    rows = [(name, value) for name, value in choices.items() if value]
+    rows.append(("ranks", f"{total} on {len(layout.nodes)} node(s)"))
     first = 0
     for node in layout.nodes[:_LISTED_NODES]:
         last = first + (node.slots or 1) - 1
@@ -57,6 +58,5 @@ def describe_plan(pad: Launchpad, layout: Layout, command: Sequence[str], fabric
         rows.append((f"  {compress_hostlist(rest)}", f"{first}-{total - 1}"))
     if layout.spares:
         rows.append(("spare", compress_hostlist(node.name for node in layout.spares)))
-    rows.append(("fabric", fabric))
     rows += [("step", shlex.join(srun)) for _, srun in pad.srun_commands(layout.hosts) if srun]
     return "".join(f"{name:<9} {value}\n" for name, value in rows)

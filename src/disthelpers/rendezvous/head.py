@@ -43,7 +43,7 @@ def head_address(env: Mapping[str, str], peer: str | None) -> str:
 
 def own_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
     """Return an address of this node that the job's others can reach, and a free port."""
-    if job.scheduler == "local" and not env.get(settings.INTERFACE):
+    if job.scheduler == "local" and job.num_nodes == 1 and not env.get(settings.INTERFACE):
         return network.LOOPBACK, get_unused_port()
     peer = next((node.name for node in job.nodes if node.name != job.node_name), None)
     return head_address(env, peer), get_unused_port()

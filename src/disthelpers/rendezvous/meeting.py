@@ -20,15 +20,17 @@ from ..errors import DeadlineError, DistHelpersError, report
 from ..hostlists import compress_hostlist
 from ..ports import MEETING_PORTS
 from ..settings import TIMEOUT
-from .wire import MAX_CONNECTIONS, MAX_MESSAGE, Connections, Message, decode, send
+from .wire import MAX_CONNECTIONS, Connections, Message, decode, send
 
 _CHOICES = 8
+_MAX_ANSWER = 16 * 2**20
 _NOTICE_AFTER = 30
 
 
 class Attendee(NamedTuple):
     node: str
     reached: str | None = None  # The address of rank 0's host that this rank connected to.
+    note: object = None  # What it has to tell rank 0.
 
 
 def meeting_ports(key: str) -> list[int]:
@@ -38,7 +40,7 @@ def meeting_ports(key: str) -> list[int]:
 
 def host_meeting(
     key: str,
-    node: str,
+    own: Attendee,
     size: int,
     decide: Callable[[Sequence[Attendee]], Sequence[Message]],
     *,
@@ -46,7 +48,7 @@ def host_meeting(
     timeout: float,
 ) -> Message:
     """Gather all ranks, send each its part of ``decide(attendees)``, and return rank 0's."""
-    attendees = {0: Attendee(node)}
+    attendees = {0: own}
     clock = _Clock(timeout)
     with ExitStack() as stack:
         door = stack.enter_context(closing(_Door(key, size, local_only)))
@@ -79,7 +81,13 @@ def host_meeting(
 
 
 def join_meeting(
-    key: str, node: str, rank: int, size: int, search: Iterator[Sequence[str]], *, timeout: float
+    key: str,
+    own: Attendee,
+    rank: int,
+    size: int,
+    search: Iterator[Sequence[str]],
+    *,
+    timeout: float,
 ) -> Message:
     """Find rank 0 among the addresses that ``search`` yields in turn, and return its answer."""
     clock = _Clock(timeout)
@@ -109,24 +117,24 @@ def join_meeting(
                         if greeting != {"meeting": key}:
                             continue
                         found = endpoint[0]
-                        send(connection, {"meeting": key, "rank": rank, "node": node})
+                        send(connection, {"meeting": key, "rank": rank, **own._asdict()})
                         if answer := _await_answer(connection, clock, awaited):
                             return answer
 
 
 def _await_answer(connection: socket.socket, clock: _Clock, awaited: Callable[[], str]) -> Message:
-    received = b""
-    while not received.endswith(b"\n") and len(received) < MAX_MESSAGE:
+    received = bytearray()
+    while not received.endswith(b"\n") and len(received) < _MAX_ANSWER:
         connection.settimeout(clock.left(awaited))
         try:
-            if not (chunk := connection.recv(MAX_MESSAGE)):
+            if not (chunk := connection.recv(2**16)):
                 break
         except socket.timeout:
             continue
         except OSError:
             break
         received += chunk
-    answer = decode(received)
+    answer = decode(bytes(received))
     if "error" in answer:
         kind = DeadlineError if answer.get("status") == 124 else DistHelpersError
         raise kind(f"rank 0 reports: {answer['error']}")
@@ -168,13 +176,13 @@ class _Door:
             is_ours = message.get("meeting") == self._key and isinstance(node, str)
             if is_ours and isinstance(rank, int) and 0 < rank < self._size:
                 reached = connection.getsockname()[0].removeprefix("::ffff:")
-                yield rank, Attendee(str(node), reached), connection
+                yield rank, Attendee(str(node), reached, message.get("note")), connection
             else:
                 connection.close()
         with suppress(OSError):
             connection, endpoint = self._listener.accept()
-            self._callers.add(connection, endpoint[:2])
             send(connection, {"meeting": self._key})
+            self._callers.add(connection, endpoint[:2])
 
     def close(self) -> None:
         self._callers.close()

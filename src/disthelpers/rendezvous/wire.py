@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 MAX_CONNECTIONS = 256  # Twice this stays well below the usual limit of 1,024 descriptors.
-MAX_MESSAGE = 4096
+_MAX_MESSAGE = 4096
+_SEND_SECONDS = 10
 
 Message = dict[str, Any]
 
@@ -43,7 +44,7 @@ class Connections:
                 continue
             connection, received = self._pending[event.data]
             try:
-                chunk = connection.recv(MAX_MESSAGE)
+                chunk = connection.recv(_MAX_MESSAGE)
             except BlockingIOError:
                 continue
             except OSError:
@@ -51,7 +52,7 @@ class Connections:
             received += chunk
             if received.endswith(b"\n"):
                 yield self._take(event.data), event.data, decode(bytes(received))
-            elif not chunk or len(received) > MAX_MESSAGE:
+            elif not chunk or len(received) > _MAX_MESSAGE:
                 self._take(event.data).close()
 
     def close(self) -> None:
@@ -67,6 +68,7 @@ class Connections:
 
 def send(connection: socket.socket, message: Message) -> bool:
     try:
+        connection.settimeout(_SEND_SECONDS)  # A long answer does not fit the buffer.
         connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
     except OSError:
         return False

@@ -1,0 +1,27 @@
+"""Run an MPI program with one rank for each slot of the job, or of this machine, without ssh.
+
+Open MPI 4, Open MPI 5 and MPICH are told apart by `mpirun --version`. The status is mpirun's.
+
+example:
+  disthelpers mpirun --mpirun-arg=--tag-output -- python train.py
+"""
+
+import argparse
+
+from ..launch.run import dist_run
+from .arguments import add_command
+from .launching import add_run_options, launch
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    start, _, _ = add_run_options(parser)
+    start.add_argument("--mpirun", default="mpirun", metavar="PROGRAM", help="default: mpirun")
+    start.add_argument(
+        "--mpirun-arg", action="append", default=[], metavar="WORD", help="pass a word to mpirun"
+    )
+    add_command(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.mpirun = [arguments.mpirun, *vars(arguments).pop("mpirun_arg")]
+    return launch(dist_run, arguments)

@@ -1,0 +1,108 @@
+"""The container that the user asked for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import DistHelpersError, InputError, quoted
+
+DEFAULT_PULL_TIMEOUT = 1800.0
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    is_read_only: bool = False
+
+
+class Container(NamedTuple):
+    image: str  # An absolute path, or a name in a registry.
+    runtime: str | None  # None to choose one on each node.
+    mounts: Sequence[Mount]
+    workdir: str
+    variables: Mapping[str, str | None]  # None passes the host's value on.
+    runtime_args: Sequence[str] = ()
+    pull_timeout: float = DEFAULT_PULL_TIMEOUT
+
+    @classmethod
+    def decoded(cls, fields: Sequence[Any]) -> Container:
+        container = cls(*fields)
+        return container._replace(mounts=[Mount(*mount) for mount in container.mounts])
+
+    @property
+    def is_file(self) -> bool:
+        return self.image.startswith("/")
+
+
+def parse_container(
+    image: str | os.PathLike[str],
+    runtime: str | None = None,
+    mounts: Iterable[str | os.PathLike[str]] = (),
+    workdir: str | None = None,
+    env: Mapping[str, str] | Iterable[str] = (),
+    runtime_args: Sequence[str] = (),
+    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
+) -> Container:
+    """Without a ``workdir``, the working directory is mounted and entered."""
+    directory = working_directory(os.environ)
+    parsed = [_parse_mount(os.fspath(text), directory) for text in as_list("mounts", mounts)]
+    if workdir is not None and not workdir.startswith("/"):
+        raise InputError(f"the container's workdir must be an absolute path, not {quoted(workdir)}")
+    is_covered = directory == "/" or any(mount.target == directory for mount in parsed)
+    if workdir is None and not is_covered:
+        parsed.insert(0, Mount(directory, directory))
+    options = as_list("runtime_args", runtime_args)
+    variables = parse_variables(env)
+    workdir = workdir or directory
+    return Container(
+        _parse_image(image), runtime, parsed, workdir, variables, options, pull_timeout
+    )
+
+
+def working_directory(env: Mapping[str, str]) -> str:
+    """Prefer the path that the user typed: an automounter's own may not exist on other nodes."""
+    try:
+        physical, typed = os.getcwd(), env.get("PWD", "")
+    except OSError as error:
+        raise DistHelpersError(f"the working directory is gone: {error.strerror}") from None
+    return typed if typed.startswith("/") and os.path.realpath(typed) == physical else physical
+
+
+def parse_variables(env: Mapping[str, str] | Iterable[str]) -> dict[str, str | None]:
+    """Read ``NAME`` and ``NAME=VALUE``."""
+    if isinstance(env, Mapping):
+        env = [f"{name}={value}" for name, value in env.items()]
+    variables: dict[str, str | None] = {}
+    for text in as_list("env", env):
+        name, has_value, value = text.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
+            raise InputError(f"expected a variable as NAME or NAME=VALUE, not {quoted(text)}")
+        variables[name] = value if has_value else None
+    return variables
+
+
+def as_list(name: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, (str, bytes, os.PathLike)):
+        raise InputError(f"give {name} as a list, not as {quoted(os.fsdecode(values))}")
+    return list(values)
+
+
+def _parse_image(image: str | os.PathLike[str]) -> str:
+    text = os.fspath(image)
+    is_path = text.startswith(("/", "./", "../")) or text.endswith((".sif", ".sqsh", ".squashfs"))
+    if not isinstance(image, str) or (is_path and "://" not in text):
+        return os.path.abspath(text)
+    if not re.fullmatch(r"\w[\w.:/@#+-]*", text, re.ASCII):
+        raise InputError(f"{quoted(text)} is no image name; start the path of a file with ./ or /")
+    return text
+
+
+def _parse_mount(text: str, directory: str) -> Mount:
+    match = re.fullmatch(r"([^:\0]+)(?::(/[^:\0]*))?(?::(ro|rw))?", text)
+    if not match:
+        raise InputError(f"expected a mount as PATH[:/TARGET][:ro], not {quoted(text)}")
+    source = os.path.normpath(os.path.join(directory, match[1]))
+    return Mount(source, os.path.normpath(match[2] or source), match[3] == "ro")

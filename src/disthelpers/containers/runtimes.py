@@ -1,0 +1,288 @@
+"""The command lines of each container runtime. Nothing is run here."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from ..errors import InputError, StartError, quoted
+from ..ownership import Changes
+from ..process import TREE_VARIABLE
+from .access import RANK_VARIABLES, Access, passed_names
+from .request import Container, Mount
+
+
+class Step(NamedTuple):
+    command: Sequence[str]
+    unless: Sequence[str] = ()  # A command that succeeds if the step is not needed.
+
+
+class Site(Protocol):
+    """What a runtime may use on the node, for one attempt."""
+
+    name: str  # Unique on the machine.
+    directory: str  # Private, and removed afterwards.
+
+    def save(self, name: str, text: str) -> str: ...
+
+
+class Runtime:
+    """Each process gets a container of its own. They share the node's network and memory."""
+
+    program = ""
+
+    def __init__(self, container: Container, access: Access) -> None:
+        self.container, self.access = container, access
+        self.mounts = [*access.mounts, *container.mounts]
+
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        """Return the options for a command line that the user writes."""
+        raise NotImplementedError
+
+    def preparation(self, site: Site) -> list[Step]:
+        """Return what makes the image ready on this node."""
+        raise NotImplementedError
+
+    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
+        """Return the words to put before a command, and changes to their environment."""
+        raise NotImplementedError
+
+    def removal(self, site: Site, count: int) -> list[str]:
+        """Return a command that removes whatever is left of that many containers, if any can be."""
+        return []
+
+    def _variables(self, env: Mapping[str, str], *, with_masks: bool) -> dict[str, str | None]:
+        passed: dict[str, str | None] = dict.fromkeys(passed_names(env, with_masks=with_masks))
+        return passed | dict(self.container.variables)
+
+
+class Docker(Runtime):
+    program = "docker"
+
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        is_nvidia = self.access.gpu_vendor == "nvidia"  # Its GPUs are numbered anew inside.
+        # A name without a value costs nothing, and a later `exec` or launcher may still set it.
+        variables = dict.fromkeys(RANK_VARIABLES) | self._variables(env, with_masks=not is_nvidia)
+        return [
+            # NCCL takes equal host names to mean one node, and shares GPU memory by process id.
+            *("--network=host", "--uts=host", "--ipc=host", "--pid=host"),
+            *self._limits(),
+            *(self._nvidia() if self.access.nvidia_ids else ()),
+            # CUDA images ask for all GPUs, which a default runtime of "nvidia" would grant.
+            *["--env=NVIDIA_VISIBLE_DEVICES=void"] * (is_nvidia and not self.access.nvidia_ids),
+            *["--security-opt=seccomp=unconfined"] * ("/dev/kfd" in self.access.devices),
+            *(f"--device={device}" for device in self.access.devices),
+            *map(_bind_option, self.mounts),
+            f"--workdir={self.container.workdir}",
+            *(f"--env={_assignment(name, value)}" for name, value in variables.items()),
+        ]
+
+    def preparation(self, site: Site) -> list[Step]:
+        image = self._image()
+        return [Step([self.program, "pull", image], [self.program, "image", "inspect", image])]
+
+    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
+        own = [self.program, "run", "--rm", f"--name={site.name}-{number}", "--entrypoint="]
+        # The client passes a signal to one process at best. With this mark we find them all.
+        own.append(f"--env={TREE_VARIABLE}")
+        return [*own, *self.arguments(env), *self.container.runtime_args, self._image()], {}
+
+    def removal(self, site: Site, count: int) -> list[str]:
+        return [self.program, "rm", "--force", *(f"{site.name}-{n}" for n in range(count))]
+
+    def _image(self) -> str:
+        if self.container.is_file:
+            raise InputError(f"{self.program} cannot run the file {self.container.image}")
+        return self.container.image.removeprefix("docker://").replace("#", "/")
+
+    def _limits(self) -> list[str]:
+        groups = [f"--group-add={group}" for group in self.access.device_groups]
+        return ["--ulimit=memlock=-1", "--cap-add=SYS_NICE", *groups]
+
+    def _nvidia(self) -> list[str]:
+        ids = ",".join(self.access.nvidia_ids)
+        return ["--gpus=all" if ids == "all" else f'--gpus="device={ids}"']  # Docker reads CSV.
+
+
+class Podman(Docker):
+    program = "podman"
+
+    def removal(self, site: Site, count: int) -> list[str]:
+        _, _, *rest = super().removal(site, count)
+        return [self.program, "rm", "--ignore", "--time=0", *rest]
+
+    def _limits(self) -> list[str]:
+        # Without a daemon, a container can get no more than we may have. One --ulimit discards all
+        # of the site's defaults, so the others must come with it.
+        limits = (f"--ulimit={name}={most}" for name, most in self.access.limits.items())
+        groups = ["--group-add=keep-groups"] * bool(self.access.device_groups)
+        return [*limits, "--cap-add=SYS_NICE", *groups]
+
+    def _nvidia(self) -> list[str]:
+        return [f"--device=nvidia.com/gpu={gpu}" for gpu in self.access.nvidia_ids]
+
+
+class Apptainer(Runtime):
+    """It shares the node's network, devices and limits by default."""
+
+    program = "apptainer"
+
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        values = self._values(env).items()
+        return [*self._options(), *(f"--env={_env_field(name, value)}" for name, value in values)]
+
+    def preparation(self, site: Site) -> list[Step]:
+        if self.container.is_file:
+            return []
+        image = self.container.image.replace("#", "/")
+        source = image if re.match(r"[a-z-]+://|(docker|oci)-\w+:", image) else f"docker://{image}"
+        return [Step([self.program, "pull", self._image(site), source])]
+
+    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
+        words = [self.program, "exec", *self._options(), *self.container.runtime_args]
+        # With this prefix a value beats the image's.
+        changes: Changes = {f"APPTAINERENV_{k}": v for k, v in self._values(env).items()}
+        return [*words, self._image(site)], changes
+
+    def _image(self, site: Site) -> str:
+        return self.container.image if self.container.is_file else f"{site.directory}/image.sif"
+
+    def _options(self) -> list[str]:
+        gpus = ["--nv"] * bool(self.access.nvidia_ids) + ["--rocm"] * (
+            self.access.gpu_vendor == "amd"
+        )
+        mounts = map(_bind_option, self.mounts)
+        return ["--no-eval", *gpus, *mounts, f"--pwd={self.container.workdir}"]
+
+    def _values(self, env: Mapping[str, str]) -> dict[str, str]:
+        return _with_values(self._variables(env, with_masks=True), env)
+
+
+class Enroot(Runtime):
+    """It shares the node's network, devices and limits by default."""
+
+    program = "enroot"
+
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        variables = self._variables(env, with_masks=True)
+        for name, value in _with_values(variables, env).items():
+            if "\n" in value:
+                raise InputError(f"enroot cannot pass on {name}, whose value has several lines")
+        # The hook that reads this runs within the job, where our mask applies as on the host.
+        gpus = f"--env=NVIDIA_VISIBLE_DEVICES={'all' if self.access.nvidia_ids else 'void'}"
+        names = (_assignment(k, v) for k, v in variables.items() if v is not None or k in env)
+        return [*map(self._mount, self.mounts), gpus, *(f"--env={name}" for name in names)]
+
+    def preparation(self, site: Site) -> list[Step]:
+        image, steps = self.container.image, []
+        if not self.container.is_file:
+            source, image = _enroot_uri(image), f"{site.directory}/image.sqsh"
+            steps.append(Step([self.program, "import", f"--output={image}", source]))
+        return [*steps, Step([self.program, "create", f"--name={site.name}", image])]
+
+    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
+        # This takes the place of the image's working directory and entry point.
+        script = site.save("rc", f'cd {shlex.quote(self.container.workdir)} && exec "$@"\n')
+        own = [self.program, "start", "--rw", f"--rc={script}", *self.arguments(env)]
+        return [*own, *self.container.runtime_args, site.name], {}
+
+    def removal(self, site: Site, count: int) -> list[str]:
+        return [self.program, "remove", "--force", site.name]
+
+    def _mount(self, mount: Mount) -> str:
+        # The option is a line of an fstab, with colons for spaces.
+        paths = (re.sub(r"[\s:\\#]", _octal, path) for path in mount[:2] if isinstance(path, str))
+        return f"--mount={':'.join(paths)}:none:x-create=auto,rbind{',ro' * mount.is_read_only}"
+
+
+class Pyxis(Enroot):
+    """Pyxis would put our helper into the image, so we launch with the enroot underneath it."""
+
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        variables = dict.fromkeys(RANK_VARIABLES) | self._variables(env, with_masks=False)
+        if name := next((name for name, value in variables.items() if value is not None), None):
+            raise InputError(f"pyxis takes names only: export {name}, then give --env {name}")
+        for path in (path for mount in self.mounts for path in (mount.source, mount.target)):
+            if re.search(r"[\s,:]", path):
+                raise InputError(f"pyxis cannot mount {quoted(path)}: it has , : or a space")
+        mounts = ",".join(f"{m.source}:{m.target}{':ro' * m.is_read_only}" for m in self.mounts)
+        return [
+            *[f"--container-mounts={mounts}"] * bool(mounts),
+            f"--container-workdir={self.container.workdir}",
+            f"--container-env={','.join(variables)}",
+        ]
+
+    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
+        return Enroot(self.container, self.access).start(site, number, env)
+
+
+RUNTIMES: dict[str, type[Runtime]] = {
+    "enroot": Enroot,
+    "podman": Podman,  # Before Docker, whose name is often a wrapper around it.
+    "docker": Docker,
+    "apptainer": Apptainer,
+    "pyxis": Pyxis,
+}
+
+
+def choose_runtime(container: Container, env: Mapping[str, str]) -> type[Runtime]:
+    """Return the runtime that was named, or the first on this node that can run the image."""
+    image, names = container.image, list(RUNTIMES)
+    if container.runtime:
+        names = [check_runtime(container.runtime)]
+    elif container.is_file:
+        names = ["enroot" if image.endswith((".sqsh", ".squashfs")) else "apptainer"]
+    elif re.match("(library|oras|shub|https?)://", image):
+        names = ["apptainer"]
+    programs = {RUNTIMES[name].program: RUNTIMES[name] for name in reversed(names)}
+    for program in dict.fromkeys(RUNTIMES[name].program for name in names):
+        if shutil.which(program, path=env.get("PATH", os.defpath)):
+            return programs[program]
+    raise StartError(f"found no container runtime ({', '.join(sorted(programs))}) on PATH", 127)
+
+
+def check_runtime(name: str) -> str:
+    if name not in RUNTIMES:
+        raise InputError(f"unknown runtime {quoted(name)}; choose from {', '.join(RUNTIMES)}")
+    return name
+
+
+def _assignment(name: str, value: str | None) -> str:
+    return name if value is None else f"{name}={value}"
+
+
+def _with_values(variables: Mapping[str, str | None], env: Mapping[str, str]) -> dict[str, str]:
+    values = {name: env.get(name) if value is None else value for name, value in variables.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _bind_option(mount: Mount) -> str:
+    fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+    return "--mount=" + ",".join(map(_csv_field, fields + ["readonly"] * mount.is_read_only))
+
+
+def _csv_field(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]', text) else text
+
+
+def _env_field(name: str, value: str) -> str:
+    """Apptainer reads the option as CSV only if it has several equals signs."""
+    return _csv_field(f"{name}={value}") if "=" in value else f"{name}={value}"
+
+
+def _octal(character: re.Match[str]) -> str:
+    return "".join(f"\\{byte:03o}" for byte in character[0].encode())
+
+
+def _enroot_uri(image: str) -> str:
+    """Enroot wants a # between the registry and the name."""
+    if re.match("(dockerd|podman)://", image):
+        return image
+    name = image.removeprefix("docker://")
+    if "#" not in name:
+        name = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", name)
+    return f"docker://{name}"

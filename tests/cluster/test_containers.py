@@ -1,0 +1,120 @@
+"""Real Podman and Apptainer. The fixtures check that no process, container or file is left."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from cluster.images import RUNTIMES
+from cluster.outputs import SHOW, SOURCE, column, ranks, the_same
+from harness import cli, in_shell, run, text_of, wait_for_line
+
+AWKWARD = "a,b=\"c\" 'd' $(false) $HOME `e`"
+
+
+@pytest.fixture(params=RUNTIMES)
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture
+def image(store, runtime):
+    return store.image("shell", runtime)
+
+
+def test_ranks_get_their_variables_whatever_the_image_sets(cluster, image):
+    Path("rank").write_text(
+        f"""! command -v python3 && test "$NCCL_SOCKET_IFNAME $OWN" = '=eth0 images' || exit 9
+        echo $RANK >/dev/shm/probe$RANK; {SHOW}"""
+    )
+    script = f"""dist_run --no-label --container {image} -- sh rank
+        dist_each -- sh -c 'rm /dev/shm/probe?'"""
+    found = ranks(cluster.sbatch("-N2 --ntasks-per-node=2", SOURCE + script).output)
+    assert column(found, "host") == ["gpu1", "gpu1", "gpu2", "gpu2"]
+    assert column(found, "RANK") == ["0", "1", "2", "3"]
+    assert the_same(found, "MASTER_ADDR") == cluster.address("gpu1")
+
+
+def test_awkward_paths_values_and_arguments_stay_text(image, tmp_path, monkeypatch):
+    for name in (f"work:{AWKWARD}", AWKWARD):
+        (tmp_path / name).mkdir()
+    (tmp_path / AWKWARD / "file").write_text("mounted\n")
+    monkeypatch.chdir(f"work:{AWKWARD}")
+    script = 'printf "%s\\n" "$PWD" "$A" "$OWN" "$1"; cat /data/file; ! touch /data/new 2>&-'
+    options = [f"--container={image}", f"--mount=../{AWKWARD}:/data:ro", "--env=A"]
+    options += [f"--env=OWN={AWKWARD}\n2", "--no-label"]
+    done = cli("each", *options, "sh", "-c", script, "sh", AWKWARD, env={"A": AWKWARD})
+    assert done.stdout == f"{os.getcwd()}\n{AWKWARD}\n{AWKWARD}\n2\n{AWKWARD}\nmounted\n"
+
+
+def test_workdir_and_options_for_the_runtime(image):
+    options = [f"--container={image}", "--workdir=/usr", "--runtime-arg=--env=B=passed"]
+    assert cli("run", "--no-label", *options, "sh", "-c", "echo $PWD $B").stdout == "/usr passed\n"
+
+
+def test_a_failure_ends_all_containers_even_those_that_ignore_sigterm(cluster, image):
+    Path("rank").write_text(
+        """if [ $RANK = 0 ]; then trap '' TERM; echo >up; sleep 600; fi
+        until [ -s up ]; do sleep 0.01; done; exit 7"""
+    )
+    script = SOURCE + f"dist_run --grace 0.2 --container {image} -- sh rank"
+    assert "rank 1 on gpu2 exited with status 7" in cluster.sbatch("-N2", script, 7).output
+
+
+def test_signals_arrive_and_scancel_leaves_nothing(cluster, image):
+    Path("rank").write_text(
+        """trap 'echo USR1 >>got$RANK' USR1; trap 'echo TERM >>got$RANK' TERM
+        echo >up$RANK; while :; do sleep 600 & wait; done"""
+    )
+    job = cluster.submit("-N2", SOURCE + f"dist_run --container {image} -- sh rank")
+    for rank in range(2):
+        wait_for_line(f"up{rank}")
+    cluster.run("scancel", "--batch", "--signal=USR1", job)
+    assert [wait_for_line(f"got{rank}") for rank in range(2)] == ["USR1"] * 2
+    cluster.run("scancel", job)
+    cluster.wait(job, status=None)
+    assert [text_of(f"got{rank}").split()[:2] for rank in range(2)] == [["USR1", "TERM"]] * 2
+
+
+def test_a_killed_helpers_container_is_removed(cluster, image):
+    Path("rank").write_text("echo >up$RANK; sleep 600")
+    script = f"dist_run --grace 1 --report report --container {image} -- sh rank"
+    job = cluster.submit("-N2", SOURCE + script)
+    for rank in range(2):
+        wait_for_line(f"up{rank}")
+    cluster.kill_helper("gpu2")
+    cluster.wait(job, status=1)
+    assert json.loads(text_of("report"))["exclude"] == ["gpu2"]
+
+
+def test_an_image_is_fetched_once_and_removed_again(store):
+    store.image("shell", "podman")
+    run("podman", "save", "--quiet", "--output=image.tar", "localhost/shell")
+    options = ["--runtime=apptainer", "--container=docker-archive:image.tar", "--nproc-per-node=2"]
+    done = cli("run", "--no-label", *options, "sh", "-c", "echo $RANK $OWN")
+    assert sorted(done.stdout.splitlines()) == ["0 images", "1 images"]
+    assert done.stderr.count("running apptainer pull") == 1
+
+
+def test_a_registry_that_is_silent_or_absent(store, runtime):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        image = f"127.0.0.1:{silent.getsockname()[1]}/image:1"
+        options = ["run", f"--runtime={runtime}", f"--container={image}"]
+        late = cli(*options, "--pull-timeout=1", "true", status=124)
+    assert f"{runtime} pull did not finish within" in late.stderr
+    assert f"{runtime} pull failed" in cli(*options, "true", status=1).stderr
+
+
+def test_a_missing_mount_is_named(image):
+    done = cli("run", f"--container={image}", "--mount=/no/such", "true", status=2)
+    assert "the container needs /no/such" in done.stderr
+
+
+def test_printed_arguments_work_in_the_users_own_command_line(image, runtime):
+    start = {"podman": "podman run --rm --entrypoint=", "apptainer": "apptainer exec"}[runtime]
+    script = f"""export NCCL_IB_HCA='=mlx5_0:1,mlx5_1:1' NCCL_SOCKET_IFNAME=a,b RANK=3
+        mapfile -t options < <(container_args --runtime {runtime} --env 'A=x y')
+        show='echo $NCCL_IB_HCA $NCCL_SOCKET_IFNAME $RANK $A $PWD'
+        {start} "${{options[@]}}" {image} sh -c "$show\""""
+    assert in_shell("bash", script).stdout == f"=mlx5_0:1,mlx5_1:1 a,b 3 x y {os.getcwd()}\n"

@@ -1,0 +1,92 @@
+"""dist_mpirun with each real MPI. The fixture checks that no process is left."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from cluster.outputs import SHOW, SOURCE, column, expected_sums, ranks, sums, the_same
+from harness import ROOT, cli, text_of, wait_for_line
+from machines import dgx_a100
+
+LIBRARIES = {  # For mpi4py's wheel, which loads any of them.
+    "mpirun.openmpi": "libmpi.so.40",
+    "mpirun": ROOT / ".test-envs/openmpi5/lib/libmpi.so.40",
+    "mpirun.mpich": "libmpi.so.12",
+}
+
+
+@pytest.fixture
+def dist_mpirun(cluster, mpirun, tmp_path):
+    program = mpirun.split()[0]
+    os.environ.update(MPI4PY_LIBMPI=str(LIBRARIES[Path(program).name]), TMPDIR="/dev/shm")
+    if "mpich" in program:  # Debian has renamed the library that the wheel asks for.
+        Path("libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+        os.environ["LD_LIBRARY_PATH"] = str(tmp_path)
+    yield f"{SOURCE}dist_mpirun --mpirun {program} "
+    for node in ("gpu1", "gpu2"):  # Each has a /dev/shm of its own.
+        assert "disthelpers" not in cluster.run("ls", "/dev/shm", on=node).stdout
+
+
+def test_mpi4py_on_uneven_slots_that_slurm_has_no_tasks_for(cluster, dist_mpirun):
+    output = cluster.sbatch("-N2 --gpus=5", dist_mpirun + "python examples/mpi_allreduce.py").output
+    assert sums(output) == expected_sums(*["gpu1"] * 4, "gpu2")
+
+
+def test_pytorch_from_salloc_on_nodes_whose_names_do_not_resolve(cluster, dist_mpirun):
+    done = cluster.salloc("-N2 -pcloud", dist_mpirun + "python examples/allreduce.py")
+    assert sums(done.stdout) == expected_sums("ip-a", "ip-b")
+
+
+def test_variables_cores_and_arguments(cluster, dist_mpirun, tmp_path):
+    words = [":", "-n", "a b", "$HOME", "'\"", "x\ny", ""]
+    Path("rank.py").write_text(
+        f"""if 1:
+        import os, sys
+        assert sys.argv[1:] == {words!r}, sys.argv
+        assert len(os.sched_getaffinity(0)) == {len(os.sched_getaffinity(0))}
+        assert ("NCCL_IB_HCA" in os.environ) == (os.uname().nodename == "gpu2")
+        assert os.environ["SLURM_PROCID"] == os.environ["RANK"] and os.environ["MINE"] == "a b"
+        os.system({SHOW!r})"""
+    )
+    Path("words").write_text("\0".join(words) + "\0")
+    options = "--nodes gpu2,gpu1 --env 'MINE=a b' -- python rank.py \"${words[@]}\""
+    script = f"mapfile -d '' words <words\n{dist_mpirun}{options}"
+    with cluster.hardware("gpu2", dgx_a100(tmp_path / "tree")):
+        found = ranks(cluster.sbatch("-N3 --ntasks-per-node=2", script).output)
+    assert column(found, "host") == ["gpu2", "gpu2", "gpu1", "gpu1"]
+    assert column(found, "LOCAL_RANK") == ["0", "1", "0", "1"]
+    assert column(found, "NODE_RANK") == ["0", "0", "1", "1"]
+    assert the_same(found, "MASTER_ADDR") == cluster.address("gpu2")
+
+
+def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
+    Path("rank.py").write_text(
+        "from mpi4py import MPI; import time\n"
+        "MPI.COMM_WORLD.Abort(7) if MPI.COMM_WORLD.rank == 1 else time.sleep(600)"
+    )
+    output = cluster.sbatch("-N2", dist_mpirun + "--retries 1 --wait 0 python rank.py", 7).output
+    assert "with status 7 (try 2 of 2); giving up" in output
+
+
+def test_a_warning_signal_and_scancel(cluster, dist_mpirun):
+    Path("rank").write_text(
+        "trap 'echo USR1 >>got$RANK' USR1; sleep 600 & echo >up$RANK; while :; do wait; done"
+    )
+    job = cluster.submit("-N2", dist_mpirun + "sh rank")
+    for rank in range(2):
+        wait_for_line(f"up{rank}")
+    cluster.run("scancel", "--batch", "--signal=USR1", job)
+    assert [wait_for_line(f"got{rank}") for rank in range(2)] == ["USR1"] * 2
+    cluster.run("scancel", job)
+    cluster.wait(job, status=None)
+    assert [text_of(f"got{rank}") for rank in range(2)] == ["USR1\n"] * 2
+
+
+def test_on_one_machine_with_options_for_mpirun(dist_mpirun, mpirun):
+    program = mpirun.split()[0]
+    label, tag = ("-prepend-rank", "[1]") if "mpich" in program else ("--tag-output", ",1]<stdout>")
+    options = ["--mpirun", program, f"--mpirun-arg={label}", "--nproc-per-node=2"]
+    output = cli("mpirun", *options, sys.executable, ROOT / "examples/mpi_allreduce.py").stdout
+    assert sums(output) == expected_sums(*[os.uname().nodename] * 2)
+    assert tag in output

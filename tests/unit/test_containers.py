@@ -1,0 +1,149 @@
+"""Command lines for hardware and runtimes that the tests do not have."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from harness import cli
+from machines import dgx_a100, hygon_node, laptop, mi300x, p5, slingshot_node
+
+from disthelpers import DistHelpersError, dist_run
+from disthelpers.containers.access import read_access
+from disthelpers.containers.request import parse_container
+from disthelpers.containers.runtimes import RUNTIMES, choose_runtime
+
+IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
+SITE = SimpleNamespace(name="N", directory="/d", save=lambda name, text: f"/d/{name}<{text}>")
+
+
+def printed(runtime, tree, *options, env=None):
+    done = cli("container-args", "--runtime", runtime, "--sysroot", tree, *options, env=env)
+    assert "privileged" not in done.stdout
+    return set(done.stdout.splitlines())
+
+
+def runtime_for(name, image, **options):
+    return RUNTIMES[name](parse_container(image, **options), read_access({}, "/nowhere"))
+
+
+def test_docker_gets_the_jobs_gpus_by_the_drivers_numbers(tmp_path):
+    options = printed("docker", dgx_a100(tmp_path / "t"), env=IN_JOB | {"NCCL_IB_HCA": "=a"})
+    assert options >= {
+        *('--gpus="device=2,3"', "--device=/dev/infiniband/uverbs0", "--ulimit=memlock=-1"),
+        *("--network=host", "--ipc=host", "--env=NCCL_IB_HCA", "--env=RANK"),
+        f"--mount=type=bind,source={tmp_path},destination={tmp_path}",
+        f"--workdir={tmp_path}",
+    }
+    assert not options & {"--env=CUDA_VISIBLE_DEVICES", "--env=PATH", "--env=HOME"}
+
+
+@pytest.mark.parametrize(
+    ("runtime", "env", "expected"),
+    [
+        ("docker", {}, {"--gpus=all"}),
+        ("docker", {"CUDA_VISIBLE_DEVICES": "1"}, {'--gpus="device=1"'}),
+        ("docker", IN_JOB | {"CUDA_VISIBLE_DEVICES": "MIG-a"}, {'--gpus="device=MIG-a"'}),
+        ("docker", {"SLURM_JOB_ID": "7"}, {"--env=NVIDIA_VISIBLE_DEVICES=void"}),
+        ("podman", IN_JOB, {"--device=nvidia.com/gpu=2", "--device=nvidia.com/gpu=3"}),
+        ("apptainer", IN_JOB, {"--nv", "--env=CUDA_VISIBLE_DEVICES=0,1"}),
+        ("apptainer", {"SLURM_JOB_ID": "7"}, set()),
+        ("enroot", IN_JOB, {"--env=NVIDIA_VISIBLE_DEVICES=all", "--env=CUDA_VISIBLE_DEVICES"}),
+    ],
+)
+def test_nvidia_gpus(tmp_path, runtime, env, expected):
+    marks = ("--gpus", "nvidia.com", "VISIBLE", "--nv")
+    options = printed(runtime, p5(tmp_path / "t"), env=env)
+    assert {option for option in options if any(mark in option for mark in marks)} == expected
+
+
+def test_amd_hygon_and_slingshot_devices(tmp_path):
+    amd, hygon, cray = (it(tmp_path / it.__name__) for it in (mi300x, hygon_node, slingshot_node))
+    amd.write("dev/dri/renderD128")
+    amd.link("dev/dri/renderD129", "cannot-be-opened")
+    hygon.write("dev/mkfd")
+    hygon.write("opt/hyhal/lib")
+    cray.write("dev/cxi0")
+    options = printed("docker", amd, env={"ROCR_VISIBLE_DEVICES": "0"})
+    assert options >= {"--device=/dev/kfd", "--device=/dev/dri/renderD128"}
+    assert options >= {"--env=ROCR_VISIBLE_DEVICES", f"--group-add={os.getgid()}"}
+    assert "--device=/dev/dri/renderD129" not in options
+    assert "--rocm" in printed("apptainer", amd)
+    hyhal = "--mount=type=bind,source=/opt/hyhal,destination=/opt/hyhal,readonly"
+    assert printed("podman", hygon) >= {"--device=/dev/mkfd", hyhal}
+    assert "--device=/dev/cxi0" in printed("docker", cray)
+
+
+def test_pyxis_options_for_srun(tmp_path):
+    options = ["--mount=/fsx:/data:ro", "--workdir=/w", "--env=MINE"]
+    env = {"FI_PROVIDER": "efa", "SLURM_JWT": "secret"}
+    names, *rest = sorted(printed("pyxis", laptop(tmp_path / "t"), *options, env=env))
+    assert rest == ["--container-mounts=/fsx:/data:ro", "--container-workdir=/w"]
+    assert names.startswith("--container-env=MASTER_ADDR,")
+    assert names.endswith(",NODE_RANK,FI_PROVIDER,MINE")
+
+
+def test_enroots_whole_life():
+    enroot = runtime_for("pyxis", "nvcr.io/nvidia/pytorch:25", mounts=["/a b:/c:ro"], workdir="/w")
+    assert [" ".join(step.command) for step in enroot.preparation(SITE)] == [
+        "enroot import --output=/d/image.sqsh docker://nvcr.io#nvidia/pytorch:25",
+        "enroot create --name=N /d/image.sqsh",
+    ]
+    assert enroot.start(SITE, 0, {"RANK": "1", "HOME": "/h"})[0] == [
+        *("enroot", "start", "--rw", '--rc=/d/rc<cd /w && exec "$@"\n>'),
+        "--mount=/a\\040b:/c:none:x-create=auto,rbind,ro",
+        *("--env=NVIDIA_VISIBLE_DEVICES=void", "--env=RANK", "N"),
+    ]
+    assert enroot.removal(SITE, 2) == ["enroot", "remove", "--force", "N"]
+
+
+def test_dockers_whole_life():
+    docker = runtime_for("docker", "docker://nvcr.io#nvidia/pytorch", runtime_args=["--user=1"])
+    (step,) = docker.preparation(SITE)
+    assert step.command == ["docker", "pull", "nvcr.io/nvidia/pytorch"]
+    words, _ = docker.start(SITE, 1, {})
+    assert words[:4] == ["docker", "run", "--rm", "--name=N-1"]
+    assert words[-2:] == ["--user=1", "nvcr.io/nvidia/pytorch"]
+    assert docker.removal(SITE, 2) == ["docker", "rm", "--force", "N-0", "N-1"]
+
+
+@pytest.mark.parametrize(
+    ("image", "installed", "chosen"),
+    [
+        ("ubuntu", "apptainer docker podman enroot", "enroot"),
+        ("ubuntu", "apptainer docker podman", "podman"),
+        ("ubuntu", "apptainer docker", "docker"),
+        ("ubuntu", "apptainer", "apptainer"),
+        ("a.sif", "apptainer enroot", "apptainer"),
+        ("a.sqsh", "apptainer enroot", "enroot"),
+        ("oras://host/a", "apptainer docker", "apptainer"),
+    ],
+)
+def test_the_runtime_is_detected(tmp_path, image, installed, chosen):
+    for name in installed.split():
+        Path(name).touch(0o755)
+    assert choose_runtime(parse_container(image), {"PATH": str(tmp_path)}) is RUNTIMES[chosen]
+
+
+def test_no_runtime_is_an_error_that_is_not_retried():
+    done = cli("run", "--retries=3", "--container=a.sqsh", "true", status=None)
+    assert (done.returncode, done.stderr.count("a.sqsh")) == (2, 1)
+    done = cli("run", "--container=ubuntu", "true", env={"PATH": "/nowhere"}, status=127)
+    assert "found no container runtime" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"container": "-v"}, "no image name"),
+        ({"container": "a", "runtime": "lxc"}, "choose from"),
+        ({"container": "a", "mounts": ["/a:b"]}, "expected a mount"),
+        ({"container": "a", "mounts": "/a"}, "as a list"),
+        ({"container": "a", "workdir": "w"}, "absolute"),
+        ({"env": ["A B=1"]}, "NAME=VALUE"),
+        ({"mounts": ["/a"]}, "need --container"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(DistHelpersError, match=message):
+        dist_run(["true"], **options)
