@@ -25,6 +25,14 @@ class DeadlineError(DistHelpersError, TimeoutError):
     exit_status = 124
 
 
+class Cancelled(DistHelpersError):
+    """A signal ended the work before it had a result."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"cancelled by signal {number}")
+        self.exit_status = 128 + number
+
+
 class StartError(DistHelpersError):
     """A command could not be started. The status is 126 or 127, as in the shell."""
 

@@ -76,6 +76,8 @@ def measure(cluster, rounds):
     yield "torchrun against dist_run (goal: 2 or more)", torchrun / ours, "x", torchrun >= 2 * ours
     crash, flood = timed(cluster, [CRASH, FLOOD.format(LINES)], rounds)
     yield "crash to exit (goal: under 1)", crash, "s", crash < 1
+    (doctor,) = timed(cluster, ["dist_doctor"], rounds)
+    yield "dist_doctor (goal: under 2)", doctor, "s", doctor < 2
     rate = 4 * LINES / flood / 1000
     yield "log lines (goal: 200 or more)", rate, "thousand/s", rate >= 200
     for lines in (LINES // 10, LINES):

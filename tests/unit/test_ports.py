@@ -20,6 +20,16 @@ def bind_plainly(port, family=socket.AF_INET):
         server.bind(("", port))
 
 
+def untouched_port():
+    """Return a free port without a lease, from where no test that runs beside us takes any."""
+    for port in _shuffled(1100, 1999):
+        with pytest.raises(DistHelpersError) as refusal:
+            get_unused_ports(2, (port, port))
+        if "1 available" in str(refusal.value):
+            return port
+    raise AssertionError("no port is free")
+
+
 @given(st.integers(0, 5))
 def test_ports_are_distinct_bindable_and_not_ephemeral(count):
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
@@ -69,10 +79,10 @@ def test_concurrent_processes_get_no_duplicate():
     ],
 )
 def test_a_port_in_use_is_refused_and_available_once_released(family, address):
-    with socket.create_server((address, 0), family=family) as server:
-        port = server.getsockname()[1]
-        with pytest.raises(DistHelpersError, match=f"{port}-{port} is exhausted"):
-            get_unused_port((port, port))
+    port = untouched_port()
+    server = socket.create_server((address, port), family=family)
+    with server, pytest.raises(DistHelpersError, match=f"{port}-{port} is exhausted"):
+        get_unused_port((port, port))
     assert get_unused_port((port, port)) == port
 
 
@@ -84,8 +94,7 @@ def test_a_port_that_was_handed_out_exhausts_its_range():
 
 
 def test_a_request_that_fails_takes_no_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    port = untouched_port()
     with pytest.raises(DistHelpersError, match="2 needed, 1 available"):
         get_unused_ports(2, (port, port))
     assert get_unused_port((port, port)) == port
@@ -94,9 +103,7 @@ def test_a_request_that_fails_takes_no_port():
 def test_only_a_fresh_port_can_be_adopted_and_only_once():
     port = get_unused_port()
     assert [adopt_port(port), adopt_port(port)] == [True, False]
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        never_picked = server.getsockname()[1]
-    assert not adopt_port(never_picked)
+    assert not adopt_port(untouched_port())
 
 
 @pytest.mark.parametrize(

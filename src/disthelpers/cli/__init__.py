@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "start all ranks, watch them and end them",
     "each": "run a command once on every node",
     "mpirun": "run an MPI program over the job",
+    "doctor": "check every node before the real work starts",
     "port": "print free TCP ports",
     "expand": "expand a hostlist",
     "compress": "compress host names into a hostlist",

@@ -11,6 +11,7 @@ _ROLES = {
     "run": ("launch.roles", "run_ranks"),
     "each": ("launch.roles", "run_once"),
     "mpirun": ("launch.mpi_role", "run_mpi"),
+    "doctor": ("launch.doctor_role", "examine_node"),
     "sweep": ("launch.roles", "sweep"),
 }
 

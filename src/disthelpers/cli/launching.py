@@ -19,9 +19,9 @@ def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._Argument
     """Add what `run` and `mpirun` share. Return the groups for the start, limits and output."""
     start = parser.add_argument_group("start")
     add = start.add_argument
-    add("--nproc-per-node", metavar="N|gpu", help="ranks on each node (default: its slots)")
-    add_placement(start)
-    add("--fabric", metavar="PRESET", help="presets and site files, or none (default: auto)")
+    add_ranks(start)
+    add("--check", action="store_true", help="run the doctor first; spares replace bad nodes")
+    add_check_command(start)
     add("--dry-run", action="store_true", help="print the plan and start nothing")
     add_container(parser)
 
@@ -42,6 +42,23 @@ def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._Argument
     output.add_argument("--log-dir", metavar="DIR", help="also keep each attempt's output there")
     output.add_argument("--report", metavar="FILE", help="write the result as JSON")
     return start, limits, output
+
+
+def add_ranks(options: argparse._ActionsContainer) -> None:
+    add = options.add_argument
+    add("--nproc-per-node", metavar="N|gpu", help="ranks on each node (default: its slots)")
+    add_placement(options)
+    add("--fabric", metavar="PRESET", help="presets and site files, or none (default: auto)")
+
+
+def add_check_command(options: argparse._ActionsContainer) -> None:
+    options.add_argument(
+        "--check-cmd",
+        dest="check_commands",
+        action="append",
+        metavar="LINE",
+        help="a shell command that must succeed on every node, as one more check",
+    )
 
 
 def add_container(parser: argparse.ArgumentParser) -> None:

@@ -36,6 +36,10 @@ class Container(NamedTuple):
     def is_file(self) -> bool:
         return self.image.startswith("/")
 
+    @property
+    def needed_paths(self) -> list[str]:
+        return [mount.source for mount in self.mounts] + [self.image] * self.is_file
+
 
 def parse_container(
     image: str | os.PathLike[str],

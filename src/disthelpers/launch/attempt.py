@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from .. import slurm_conf
 from ..errors import DeadlineError
+from ..folding import fold
 from ..retry import DEFAULT_GRACE, check_seconds
 from ..signals import signal_name
 from . import blame
 from .brief import Brief
 from .channel import STDERR, Message
 from .crew import Crew
-from .folding import fold
 from .launchpad import Launchpad
 from .results import Attempt, Failure
 
@@ -49,7 +49,7 @@ def run_attempt(
     began, hosts = time.monotonic(), [node.name for node in brief.nodes]
     with Crew(pad, role, hosts) as crew:
         ending = None
-        if crew.assemble(pad.start_timeout):
+        if crew.assemble(lambda: pad.start_timeout):
             crew.tell("brief", brief=brief)
             pulling = brief.container.pull_timeout if brief.container else 0
             ready = crew.gather("ready", pad.start_timeout + pulling)
@@ -74,7 +74,7 @@ def end_crew(crew: Crew, pad: Launchpad, brief: Brief, grace: float | None) -> N
     crew.dismiss(crew.cancelled_by or signal.SIGTERM, grace)
     if orphaned := [host for host, loss in crew.lost.items() if loss.needs_sweep]:
         with Crew(pad, "sweep", orphaned, is_cleaning_up=True) as sweepers:
-            if sweepers.assemble(_SWEEP_START_SECONDS, partial=True):
+            if sweepers.assemble(lambda: _SWEEP_START_SECONDS, partial=True):
                 sweepers.tell("brief", brief=brief)
                 sweepers.gather("swept", brief.grace + 2 * _SWEEP_START_SECONDS, patient=True)
                 sweepers.dismiss(signal.SIGTERM, 0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+from ..folding import fold
 from ..signals import signal_name
 from .channel import Message
 from .crew import Loss
-from .folding import fold
 from .results import Failure
 
 # A crashing process closes its sockets long before it exits, so its peers can exit first.

@@ -42,7 +42,7 @@ class Crew:
         self.reports: dict[str, list[Message]] = defaultdict(list)  # By kind; each has a "host".
         self.warning_signals: set[int] = set()
         self.last_output = time.monotonic()
-        self.on_output: Callable[[Frame], None] = self._show
+        self.on_output: Callable[[Frame], None] = self.show
         self._pad, self._role, self._is_cleaning_up = pad, role, is_cleaning_up
         self._carriers: list[Carrier] = []
         self._busy: set[str] = set()  # Started, and neither done nor gone.
@@ -72,13 +72,13 @@ class Crew:
     def is_idle(self) -> bool:
         return not self._busy
 
-    def assemble(self, seconds: float, *, partial: bool = False) -> bool:
-        """Start the helpers. With ``partial``, go on without the nodes that do not answer."""
+    def assemble(self, seconds: Callable[[], float], *, partial: bool = False) -> bool:
+        """Start the helpers. With ``partial``, start again without the nodes that do not answer."""
         while hosts := [host for host in self.hosts if host not in self.lost]:
             self._busy = set(hosts)
             self._carriers += self._pad.start_helpers(self._role, hosts)
             known = len(self.lost)
-            self.gather("hello", seconds, patient=partial)
+            self.gather("hello", seconds(), patient=partial)
             if len(self.lost) == known and not self.is_aborted:
                 self._is_assembled = True
                 return True
@@ -109,11 +109,11 @@ class Crew:
             self.turn(left)
         return {report["host"]: report for report in reports}
 
-    def dismiss(self, number: int, grace: float) -> None:
+    def dismiss(self, number: int, grace: float, at_most: float = math.inf) -> None:
         """Have the helpers end their processes, starting with this signal, and then themselves."""
         self._is_dismissed = True
         self.tell("stop", signal=number, grace=grace, is_cancel=bool(self.cancelled_by))
-        allowed = grace + _CLEAN_UP_SECONDS
+        allowed = min(grace + _CLEAN_UP_SECONDS, at_most)
         deadline = time.monotonic() + allowed
         while self._busy and (left := deadline - time.monotonic()) > 0:
             self.turn(left)
@@ -121,7 +121,7 @@ class Crew:
                 deadline = time.monotonic() + allowed
         self._lose(self._busy, Loss(f"it did not stop within {allowed:g} s"))
         self._judge_signals(math.inf)
-        deadline = time.monotonic() + (0 if self._silent_beats else _EXIT_SECONDS)
+        deadline = time.monotonic() + (0 if self._silent_beats else min(_EXIT_SECONDS, at_most))
         while self._carriers and (left := deadline - time.monotonic()) > 0:
             self.turn(left)
         self._close()
@@ -156,14 +156,14 @@ class Crew:
             if may_read:
                 self._count_silence()
 
-    def _show(self, frame: Frame) -> None:
+    def show(self, frame: Frame) -> None:
         self._pad.console.write(frame.kind, frame.payload)
 
     def _hear_frame(self, frame: Frame) -> None:
         if frame.host not in self._busy:
             is_lament = self._is_cleaning_up or (self.lost and self._is_dismissed)  # From srun.
             if not frame.host and not is_lament:
-                self._show(frame)
+                self.on_output(frame)
             return
         self._silent_beats[frame.host] = 0
         if frame.kind != MESSAGE:
@@ -245,9 +245,9 @@ class Crew:
         self._lose(silent, Loss(reason))
 
     def _lose_the_late(self, hosts: Collection[str], seconds: float, *, are_all: bool) -> None:
-        reason = f"it did not answer within {seconds:g} s"
+        reason = f"it did not answer within {round(seconds, 1):g} s"
         if are_all and not self._is_assembled and self._pad.job.job_id:
-            reason = f"srun did not start the step within {seconds:g} s"
+            reason = f"srun did not start the step within {round(seconds, 1):g} s"
         self._lose(hosts, Loss(reason, DeadlineError.exit_status, is_blamed=not are_all))
 
     def _lose(self, hosts: Collection[str], loss: Loss) -> None:

@@ -8,15 +8,15 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from .. import settings
+from .. import folding, settings
 from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..errors import DeadlineError
 from ..process import check_command
 from ..retry import DEFAULT_GRACE, RetryPolicy, check_seconds
-from . import blame, folding, summary
+from . import blame, summary
 from .attempt import end_crew, interruption
 from .brief import Brief, Output, make_brief
-from .channel import STDERR, STDOUT
+from .channel import STDERR, STDOUT, Frame
 from .crew import Crew
 from .exports import surroundings
 from .launchpad import DEFAULT_NODE_TIMEOUT, Launchpad, open_launchpad
@@ -112,7 +112,7 @@ def dist_each(
 def _run_once(
     crew: Crew, pad: Launchpad, brief: Brief, timeout: float | None, grace: float | None
 ) -> None:
-    if not crew.assemble(pad.start_timeout, partial=True):
+    if not crew.assemble(lambda: pad.start_timeout, partial=True):
         return
     crew.tell("brief", brief=brief)
     deadline = time.monotonic() + (timeout or math.inf)
@@ -142,7 +142,14 @@ def _collect_output(crew: Crew, collected: _Collected) -> None:
     for host in crew.hosts:  # Only the last try counts.
         for stream in (STDOUT, STDERR):
             collected.pop((host, stream), None)
-    crew.on_output = lambda frame: collected[frame.host, frame.kind].extend(frame.payload)
+
+    def collect(frame: Frame) -> None:
+        if frame.host:
+            collected[frame.host, frame.kind].extend(frame.payload)
+        else:
+            crew.show(frame)
+
+    crew.on_output = collect
 
 
 def _print_folded(pad: Launchpad, collected: _Collected) -> None:

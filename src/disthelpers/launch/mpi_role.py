@@ -19,7 +19,7 @@ from .brief import Brief
 from .channel import Message
 from .child import Treatment
 from .helper import Helper
-from .roles import meet, open_log, take_brief, warnings_reported
+from .roles import meet, open_log, settle_in, warnings_reported
 from .workplace import Workplace
 
 _VERSION_SECONDS = 100
@@ -33,7 +33,7 @@ _RANK_COMMAND = ("sh", "-c", '. "$DISTHELPERS_RANK_SCRIPT"')
 
 
 def run_mpi(helper: Helper) -> None:
-    brief, env = take_brief(helper)
+    brief, env = settle_in(helper)
     job = node_env.job_of_first_rank(brief.nodes, helper.host, brief, env)
     (workplace := Workplace(helper, brief, env)).prepare()
     if brief.container:  # Its root is the user's only choice.

@@ -39,7 +39,7 @@ class RunResult:
 
     status: int
     outcome: str
-    """The last attempt's, or ``"dry-run"``."""
+    """The last attempt's, ``"check-failed"`` or ``"dry-run"``."""
     failure: Failure | None = None
     exclude: tuple[str, ...] = ()
     """The nodes on which an attempt failed first, for ``sbatch --exclude``."""

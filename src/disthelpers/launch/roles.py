@@ -29,7 +29,7 @@ _MPI_CONTAINERS = 3  # For the version, mpirun and a daemon.
 
 
 def run_ranks(helper: Helper) -> None:
-    brief, env = take_brief(helper)
+    brief, env = settle_in(helper)
     framework, nodes = FRAMEWORKS[brief.details["framework"]], brief.nodes
     slots = next(node.slots or 1 for node in nodes if node.name == helper.host)
     if framework.per_node:
@@ -52,7 +52,7 @@ def run_ranks(helper: Helper) -> None:
 
 
 def run_once(helper: Helper) -> None:
-    brief, env = take_brief(helper)
+    brief, env = settle_in(helper)
     job = node_env.job_of_first_rank(brief.nodes, helper.host, brief, env)
     changes = node_env.slurm_variables(job)
     changes |= {"NODE_RANK": str(job.node_rank), "NNODES": str(job.num_nodes)}
@@ -74,6 +74,12 @@ def take_brief(helper: Helper) -> tuple[Brief, dict[str, str]]:
     brief = Brief.decoded(helper.expect("brief"))
     helper.tag, helper.grace = brief.tag(helper.host), brief.grace
     helper.activity_interval = brief.output.activity_interval or math.inf
+    return brief, node_env.inherited_environment(brief)
+
+
+def settle_in(helper: Helper) -> tuple[Brief, dict[str, str]]:
+    """Take the brief, and give this process what its children are to inherit."""
+    brief, env = take_brief(helper)
     # srun hands down the submitting host's soft limit, which is too low for RDMA.
     _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
@@ -81,7 +87,7 @@ def take_brief(helper: Helper) -> tuple[Brief, dict[str, str]]:
         os.chdir(brief.directory)
     except OSError as error:
         raise DistHelpersError(f"cannot enter {brief.directory}: {error.strerror}") from None
-    return brief, node_env.inherited_environment(brief)
+    return brief, env
 
 
 def meet(

@@ -8,21 +8,23 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from .. import settings
-from ..containers.request import DEFAULT_PULL_TIMEOUT
-from ..errors import DistHelpersError, InputError
+from ..containers.request import DEFAULT_PULL_TIMEOUT, Container, as_list
+from ..errors import Cancelled, DistHelpersError, InputError
 from ..errors import report as say
+from ..hostlists import compress_hostlist
+from ..ownership import Changes
 from ..process import check_command
 from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
 from ..retry import DEFAULT_GRACE, RetryPolicy
 from . import summary
 from .attempt import Limits, run_attempt
 from .brief import Output, make_brief
-from .channel import STDOUT
+from .channel import STDERR, STDOUT
 from .exports import fabric_exports, surroundings
-from .launchpad import DEFAULT_NODE_TIMEOUT, open_launchpad
+from .launchpad import DEFAULT_NODE_TIMEOUT, Launchpad, open_launchpad
 from .layout import Layout, plan_layout
 from .requeue import await_termination, requeue, requeue_signals
-from .results import Attempt, RunResult
+from .results import Attempt, Failure, RunResult
 
 DEFAULT_CHECKPOINT_TIME = 60.0
 DEFAULT_MAX_REQUEUES = 10
@@ -48,6 +50,8 @@ def dist_run(
     env: Mapping[str, str] | Iterable[str] = (),
     runtime_args: Sequence[str] = (),
     pull_timeout: float = DEFAULT_PULL_TIMEOUT,
+    check: bool = False,
+    check_commands: Sequence[str] = (),
     dry_run: bool = False,
     timeout: float | None = None,
     stall_timeout: float | None = None,
@@ -109,10 +113,17 @@ def dist_run(
         shown = None if show_ranks is None else list(show_ranks)
         output = Output(label, shown, None, stall_timeout and stall_timeout / 20)
         attempts: list[Attempt] = []
+        unfit: list[str] = []
+        if check or check_commands:
+            lines = as_list("check_commands", check_commands)
+            layout, unfit, refusal = _checked(pad, layout, exported, words, enclosure, lines)
+            if refusal:
+                return _conclude(pad, refusal, words, report)
 
         def attempt(number: int) -> int:
             nonlocal layout
-            layout = _without_the_suspect(layout, attempts[-1]) if attempts else layout
+            if attempts and (last := attempts[-1].failure) and last.host and layout.spares:
+                layout = _replaced(layout, last.host)
             name = f"{pad.job.job_id or 'local'}.attempt{number}."
             log_prefix = None if log_dir is None else os.path.abspath(os.path.join(log_dir, name))
             brief = make_brief(
@@ -137,26 +148,67 @@ def dist_run(
         status = policy.run(
             attempt, pad.inbox, lambda: "the ranks failed", lambda: _is_final(attempts[-1], layout)
         )
-        result = _result(status, attempts, pad.job.job_id is not None, pad.inbox.stop_signal)
-        if result.outcome == "requeued":
-            try:
-                requeue(pad)
-            except DistHelpersError as error:
-                say(f"error: {error}")
-                result = replace(result, status=error.exit_status, outcome="failed")
+        return _conclude(pad, _result(pad, status, attempts, unfit), words, report)
+
+
+def _checked(
+    pad: Launchpad,
+    layout: Layout,
+    exported: Changes,
+    command: Sequence[str],
+    container: Container | None,
+    lines: Sequence[str],
+) -> tuple[Layout, list[str], RunResult | None]:
+    """Return the layout without the bad nodes, those nodes, and a result if it cannot start."""
+    from .checkup import examine  # Slow to import.
+
+    try:
+        diagnosis = examine(
+            pad,
+            (*layout.nodes, *layout.spares),
+            exported,
+            command=() if container else command,
+            paths=container.needed_paths if container else (),
+            commands=lines,
+            timeout=pad.start_timeout,
+        )
+    except Cancelled as error:
+        status = error.exit_status
+        return layout, [], RunResult(status, "cancelled", Failure(str(error), status))
+    pad.console.write(STDERR, diagnosis.as_text(STDERR).encode(errors="backslashreplace"))
+    pad.flush()
+    bad = set(diagnosis.bad_nodes)
+    layout = layout._replace(spares=tuple(node for node in layout.spares if node.name not in bad))
+    to_replace = [host for host in layout.hosts if host in bad]
+    if len(to_replace) > len(layout.spares):
+        failure = Failure(f"the check failed on {compress_hostlist(diagnosis.bad_nodes)}", 1)
+        return layout, [], RunResult(1, "check-failed", failure, (*diagnosis.exclude,))
+    for host in to_replace:
+        layout = _replaced(layout, host)
+    return layout, diagnosis.exclude, None
+
+
+def _conclude(
+    pad: Launchpad, result: RunResult, command: Sequence[str], report: str | os.PathLike[str] | None
+) -> RunResult:
+    if result.outcome == "requeued":
+        try:
+            requeue(pad)
+        except DistHelpersError as error:
+            say(f"error: {error}")
+            result = replace(result, status=error.exit_status, outcome="failed")
+    if result.attempts:  # Otherwise the doctor has just said it.
         summary.print_exclusion(result.exclude)
-        if report is not None:
-            summary.write_report(os.fspath(report), result, words, pad.job.job_id)
-        if result.outcome == "requeued":
-            await_termination(pad)
-        return result
+    if report is not None:
+        summary.write_report(os.fspath(report), result, command, pad.job.job_id)
+    if result.outcome == "requeued":
+        await_termination(pad)
+    return result
 
 
-def _without_the_suspect(layout: Layout, last: Attempt) -> Layout:
-    if not (last.failure and last.failure.host and layout.spares):
-        return layout
-    new = layout.without(last.failure.host)
-    say(f"{new.hosts[layout.hosts.index(last.failure.host)]} replaces {last.failure.host}")
+def _replaced(layout: Layout, host: str) -> Layout:
+    new = layout.without(host)
+    say(f"{new.hosts[layout.hosts.index(host)]} replaces {host}")
     return new
 
 
@@ -166,9 +218,10 @@ def _is_final(last: Attempt, layout: Layout) -> bool:
 
 
 def _result(
-    status: int, attempts: Sequence[Attempt], is_slurm: bool, stop_signal: int | None
+    pad: Launchpad, status: int, attempts: Sequence[Attempt], unfit: Sequence[str]
 ) -> RunResult:
-    last = attempts[-1]
-    suspects = [a.failure.host for a in attempts if a.failure and a.failure.host and is_slurm]
+    last, stop_signal = attempts[-1], pad.inbox.stop_signal
+    suspects = [*unfit, *(a.failure.host for a in attempts if a.failure and a.failure.host)]
+    exclude = dict.fromkeys(suspects if pad.job.job_id else ())
     outcome = "cancelled" if stop_signal and status == 128 + stop_signal else last.outcome
-    return RunResult(status, outcome, last.failure, (*dict.fromkeys(suspects),), (*attempts,))
+    return RunResult(status, outcome, last.failure, (*exclude,), (*attempts,))

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from ..errors import InputError, report
+from ..folding import sorted_hostlist
 from ..hostlists import compress_hostlist
 from ..textfiles import write_atomically
-from .folding import sorted_hostlist
 from .launchpad import Launchpad
 from .layout import Layout
 from .results import Failure, RunResult

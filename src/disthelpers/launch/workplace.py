@@ -38,10 +38,7 @@ class Workplace:
         self._helper.clean_ups.append(lambda: self.clean_up(self._started))
         if (container := self._brief.container) is None:
             return
-        needed = [mount.source for mount in container.mounts] + [
-            container.image
-        ] * container.is_file
-        if missing := next((path for path in needed if not os.path.exists(path)), None):
+        if missing := next((p for p in container.needed_paths if not os.path.exists(p)), None):
             raise InputError(f"the container needs {missing}, which does not exist")
         self._make_directory()
         self._runtime = self._choose_runtime()

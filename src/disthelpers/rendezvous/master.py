@@ -20,7 +20,7 @@ def settle_master(job: Job, env: Mapping[str, str]) -> tuple[Job, Changes]:
     """Return the two variables, and the job with what the ranks learnt from each other."""
     if job.launcher in ("torchrun", "dist_run", "external"):  # Their ranks have met already.
         return job, {name: env[name] for name in _NAMES if name in env}
-    users = _users_values(job, env)
+    users = users_master(job, env)
     if not job.launcher:
         return job, _planned(job, env, users)
     if len(users) == len(_NAMES) and job.launcher in ("srun", "alone"):
@@ -30,10 +30,10 @@ def settle_master(job: Job, env: Mapping[str, str]) -> tuple[Job, Changes]:
 
 def launched_master(job: Job, env: Mapping[str, str], endpoint: tuple[str, int]) -> Changes:
     """Return the two variables for ranks that we launch, given what their head has chosen."""
-    return _claim(endpoint, Scope.current(job, env), _users_values(job, env))
+    return _claim(endpoint, Scope.current(job, env), users_master(job, env))
 
 
-def _users_values(job: Job, env: Mapping[str, str]) -> dict[str, str]:
+def users_master(job: Job, env: Mapping[str, str]) -> dict[str, str]:
     users = {name: value for name in _NAMES if (value := ownership.users_value(env, name))}
     _check_users_values(job, users)
     return users

@@ -20,7 +20,7 @@ from ..errors import DeadlineError, DistHelpersError, report
 from ..hostlists import compress_hostlist
 from ..ports import MEETING_PORTS
 from ..settings import TIMEOUT
-from .wire import MAX_CONNECTIONS, Connections, Message, decode, send
+from .wire import MAX_CONNECTIONS, Connections, Message, decode, listen, send
 
 _CHOICES = 8
 _MAX_ANSWER = 16 * 2**20
@@ -190,17 +190,9 @@ class _Door:
 
 
 def _listen(ports: Sequence[int], local_only: bool) -> socket.socket:
-    both = not local_only and socket.has_dualstack_ipv6()
     for port in ports:
         with suppress(OSError):
-            listener = socket.create_server(
-                ("127.0.0.1" if local_only else "", port),
-                family=socket.AF_INET6 if both else socket.AF_INET,
-                backlog=socket.SOMAXCONN,
-                dualstack_ipv6=both,
-            )
-            listener.setblocking(False)
-            return listener
+            return listen(port, local_only=local_only)
     raise DistHelpersError(
         f"rank 0 can listen on none of the TCP ports {', '.join(map(str, ports))} of "
         f"{socket.gethostname()}; set MASTER_ADDR and MASTER_PORT yourself"

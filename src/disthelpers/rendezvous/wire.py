@@ -19,7 +19,8 @@ Message = dict[str, Any]
 class Connections:
     """Connections that have yet to send their first line. The oldest make way for new ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int = _MAX_MESSAGE) -> None:
+        self._longest = longest
         self.selector = selectors.DefaultSelector()
         self._pending: dict[tuple[str, int], tuple[socket.socket, bytearray]] = {}
 
@@ -44,7 +45,7 @@ class Connections:
                 continue
             connection, received = self._pending[event.data]
             try:
-                chunk = connection.recv(_MAX_MESSAGE)
+                chunk = connection.recv(self._longest)
             except BlockingIOError:
                 continue
             except OSError:
@@ -52,7 +53,7 @@ class Connections:
             received += chunk
             if received.endswith(b"\n"):
                 yield self._take(event.data), event.data, decode(bytes(received))
-            elif not chunk or len(received) > _MAX_MESSAGE:
+            elif not chunk or len(received) > self._longest:
                 self._take(event.data).close()
 
     def close(self) -> None:
@@ -64,6 +65,18 @@ class Connections:
         connection, _ = self._pending.pop(endpoint)
         self.selector.unregister(connection)
         return connection
+
+
+def listen(port: int, *, local_only: bool) -> socket.socket:
+    both = not local_only and socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        ("127.0.0.1" if local_only else "", port),
+        family=socket.AF_INET6 if both else socket.AF_INET,
+        backlog=socket.SOMAXCONN,
+        dualstack_ipv6=both,
+    )
+    listener.setblocking(False)
+    return listener
 
 
 def send(connection: socket.socket, message: Message) -> bool:

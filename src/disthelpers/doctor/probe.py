@@ -1,0 +1,78 @@
+"""Real connections between nodes, with enough data each way to fill the largest packets."""
+
+from __future__ import annotations
+
+import selectors
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ..rendezvous.wire import Connections, decode, listen, send
+from ..signals import start_thread
+
+_PADDING = "x" * 20_000
+_LIMIT = 2 * len(_PADDING)
+
+
+def answer_calls(secret: str, node: str) -> int:
+    """Answer those who know the secret, for as long as this process lives. Return the port."""
+    listener, callers = listen(0, local_only=False), Connections(_LIMIT)
+    callers.selector.register(listener, selectors.EVENT_READ)
+
+    def serve() -> None:
+        while True:
+            for connection, _, message in callers.messages(3600):
+                with connection:
+                    if message.get("secret") == secret:
+                        send(connection, {"node": node, "padding": _PADDING})
+            with suppress(OSError):
+                connection, endpoint = listener.accept()
+                callers.add(connection, endpoint[:2])
+
+    start_thread(serve)
+    return int(listener.getsockname()[1])
+
+
+def whom_to_call(node: str, nodes: Sequence[str]) -> list[str]:
+    """The head and both neighbours in a ring: enough to tell which end of a link is at fault."""
+    index = nodes.index(node)
+    chosen = nodes[0], nodes[index - 1], nodes[(index + 1) % len(nodes)]
+    return [other for other in dict.fromkeys(chosen) if other != node]
+
+
+def call_all(
+    secret: str, source: str, endpoints: Mapping[str, tuple[str, int]], seconds: float
+) -> dict[str, str]:
+    """Call these nodes at once, from the ``source`` address. Return each one's error, or ""."""
+    deadline = time.monotonic() + seconds
+    errors = dict.fromkeys(endpoints, "timed out")
+
+    def call(node: str) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                answerer = _exchange(secret, source, endpoints[node], left)
+            except (ConnectionResetError, BrokenPipeError, EOFError):
+                errors[node] = "the connection was dropped"  # A crowded listener does that.
+                time.sleep(0.05)
+            except OSError as error:
+                errors[node] = (error.strerror or "timed out").lower()
+                return
+            else:
+                errors[node] = "" if answerer == node else "another host has its address"
+                return
+
+    for thread in [start_thread(partial(call, node)) for node in endpoints]:
+        thread.join(max(0, deadline - time.monotonic()) + 0.1)
+    return dict(errors)
+
+
+def _exchange(secret: str, source: str, endpoint: tuple[str, int], seconds: float) -> object:
+    with socket.create_connection(endpoint, seconds, (source, 0)) as connection:
+        send(connection, {"secret": secret, "padding": _PADDING})
+        connection.settimeout(seconds)
+        with connection.makefile("rb") as stream:
+            if not (line := stream.readline(_LIMIT)):
+                raise EOFError
+    return decode(line).get("node")

@@ -1,0 +1,90 @@
+"""`dist_doctor` and `dist_run --check`: examines all nodes at once, within a deadline."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from .. import network
+from ..doctor.facts import Facts
+from ..doctor.findings import FAILURE, Check, Diagnosis, Problem
+from ..doctor.network_checks import network_checks
+from ..doctor.node_checks import node_checks
+from ..errors import Cancelled
+from ..job import Node
+from ..ownership import Changes
+from ..process import countdown
+from .brief import Output, make_brief
+from .crew import Crew
+from .launchpad import Launchpad
+
+_FIX_NODE = "have the node and its slurmd checked; it must also see this installation"
+
+
+def examine(
+    pad: Launchpad,
+    nodes: Sequence[Node],
+    exported: Changes,
+    *,
+    command: Sequence[str],
+    paths: Sequence[str],
+    commands: Sequence[str],
+    timeout: float,
+) -> Diagnosis:
+    """Each stage leaves part of the time, so that the nodes that answer are still examined."""
+    left, hosts = countdown(timeout), [node.name for node in nodes]
+    brief = make_brief(
+        command,
+        nodes,
+        pad.env,
+        exported=exported,
+        grace=0,
+        output=Output(),
+        paths=paths,
+        commands=commands,
+    )
+    reports = {}
+    with Crew(pad, "doctor", hosts) as crew:
+        crew.on_output = lambda _: None  # What srun says of a node becomes a finding.
+        if crew.assemble(lambda: left() / 2, partial=True):
+            crew.tell("brief", brief=brief)
+            ready = crew.gather("ready", left() / 2, patient=True)
+            endpoints = {
+                h: ready[h]["endpoint"] for h in hosts if h in ready and ready[h]["endpoint"]
+            }
+            crew.tell("start", endpoints=endpoints, until=time.monotonic() + 0.8 * left())
+            reports = crew.gather("facts", 0.95 * left(), patient=True)
+            crew.dismiss(signal.SIGTERM, 0, left())
+    if crew.cancelled_by:
+        raise Cancelled(crew.cancelled_by)
+
+    facts = {host: Facts(*reports[host]["facts"]) for host in hosts if host in reports}
+    checks = [Check.of("answer", f"from all {len(hosts)} node(s)", _silent(pad, crew, facts))]
+    if facts and (len(hosts) > 1 or facts[hosts[0]].interface_problem):
+        checks += network_checks(facts)
+    groups: dict[str, list[tuple[Node, Facts]]] = {}
+    for node in (node for node in nodes if node.name in facts):
+        options = pad.host_options.get(node.name, ())
+        component = next((option for option in options if option.startswith("--het-group")), "")
+        groups.setdefault(component, []).append((node, facts[node.name]))
+    checks += node_checks([*groups.values()], has_commands=bool(commands))
+    return Diagnosis(len(hosts), checks)
+
+
+def _silent(
+    pad: Launchpad, crew: Crew, facts: Mapping[str, Facts]
+) -> Iterator[tuple[str, Problem]]:
+    here = pad.job.node_name
+    down = [
+        a.interface for a in network.local_addresses() if not (a.is_up or network.is_host_only(a))
+    ]
+    if not facts and here in crew.hosts and down:  # Then srun could reach nobody.
+        text = f"no node answers, and {down[0]} is down here"
+        yield str(here), Problem(FAILURE, text, "bring the link up")
+        return
+    for host in (host for host in crew.hosts if host not in facts):
+        loss = crew.lost.get(host)
+        reason = loss.reason if loss else "its helper ended early"
+        remedy = _FIX_NODE if facts else "check that srun works in this job, or raise --timeout"
+        yield host, Problem(FAILURE, reason, remedy, is_blamed=bool(facts))

@@ -1,0 +1,114 @@
+"""The doctor on this machine, and its judgement of what the cluster tests cannot inject."""
+
+import json
+import os
+import pty
+import socket
+import subprocess
+
+import pytest
+from harness import BIN, DEADLINE, cli
+from hypothesis import given
+from hypothesis import strategies as st
+
+from disthelpers import Node
+from disthelpers.doctor import probe
+from disthelpers.doctor.facts import Facts
+from disthelpers.doctor.findings import Diagnosis
+from disthelpers.doctor.network_checks import network_checks
+from disthelpers.doctor.node_checks import node_checks
+
+GPUS = Facts(installed_gpus=8, cpus=8)
+RDMA = GPUS._replace(adapters="8 x InfiniBand at 400 Gb/s")
+
+
+def findings(checks):
+    return [(c.name, it.problem.status, *it.nodes) for c in checks for it in c.findings]
+
+
+def judged(*groups, gpus=8):
+    names = iter("abcdefgh")
+    alike = [[(Node(next(names), 8, gpus), facts) for facts in group] for group in groups]
+    return findings(node_checks(alike, has_commands=False))
+
+
+def test_this_machine():
+    report = json.loads(cli("doctor", "--json", "--", "sh").stdout)
+    assert (report["ok"], report["bad_nodes"]) == (True, [])
+    text = cli("doctor", "--path", "no\nsuch", "--check-cmd", "echo why; exit 3", status=1).stdout
+    assert "no\\nsuch is missing" in text
+    assert "exited with 3: why" in text
+    assert "\x1b" not in text
+    assert "--exclude" not in text
+
+
+def test_colour_on_a_terminal():
+    ours, theirs = pty.openpty()
+    subprocess.run([BIN / "disthelpers", "doctor"], stdout=theirs, env={}, timeout=DEADLINE)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        assert terminal.read(7) == b"\x1b[32mok"
+
+
+@pytest.mark.parametrize(
+    ("odd", "expected"),
+    [
+        ({}, []),
+        ({"installed_gpus": 7}, [("gpus", "failure")]),
+        ({"installed_gpus": 0}, [("gpus", "failure")]),
+        ({"installed_gpus": 16}, [("gpus", "warning")]),
+        ({"stacked_masks": "they stack"}, [("masks", "failure")]),
+        ({"adapters": "8 x InfiniBand at 200 Gb/s"}, [("adapters", "failure")]),
+        ({"cpus": 7}, [("cores", "warning")]),
+        ({"locked_memory": (65536, 65536)}, [("memlock", "failure")]),
+        ({"locked_memory": (65536, -1)}, [("memlock", "warning")]),
+        ({"shared_memory": (2**29, 2**36)}, [("shm", "warning")]),
+        ({"clock": 1.5}, []),
+    ],
+)
+def test_the_odd_node(odd, expected):
+    assert judged([RDMA, RDMA._replace(**odd), RDMA]) == [(*it, "b") for it in expected]
+
+
+def test_what_is_no_fault():
+    assert not judged([GPUS._replace(locked_memory=(65536, 65536))])
+    assert not judged([GPUS._replace(installed_gpus=2, mask="CUDA_VISIBLE_DEVICES=MIG-a")])
+    assert not judged([RDMA, RDMA], [GPUS])  # Components of a heterogeneous job.
+
+
+def test_without_a_majority_nobody_is_blamed():
+    assert judged([RDMA, GPUS]) == [("adapters", "warning", "a"), ("adapters", "warning", "b")]
+
+
+def diagnose_calls(count, fails):
+    nodes = [f"n{index}" for index in range(count)]
+    facts = {
+        a: Facts(calls={b: "timed out" * fails(a, b) for b in probe.whom_to_call(a, nodes)})
+        for a in nodes
+    }
+    assert sum(len(it.calls) for it in facts.values()) <= 3 * count
+    return Diagnosis(count, network_checks(facts))
+
+
+@given(st.integers(3, 40), st.integers(0, 39), st.sampled_from(["in", "out", "both"]))
+def test_one_cut_off_node_is_found_wherever_it_is(count, index, way):
+    bad = f"n{index % count}"
+    diagnosis = diagnose_calls(count, lambda a, b: bad in {"in": [b], "out": [a]}.get(way, [a, b]))
+    assert diagnosis.exclude == [bad]
+
+
+def test_several_cut_off_nodes_and_a_firewall_between_all():
+    assert diagnose_calls(12, lambda *ends: bool({"n0", "n5", "n6"} & {*ends})).exclude == [
+        *("n0", "n5", "n6")
+    ]
+    everywhere = diagnose_calls(4, lambda *_: True)
+    assert (everywhere.ok, everywhere.exclude) == (False, [])
+
+
+def test_the_listener_answers_only_its_own_job():
+    endpoint = "127.0.0.1", probe.answer_calls("secret", "a")
+    with socket.create_connection(endpoint), socket.create_connection(endpoint) as stranger:
+        stranger.sendall(b'{"secret": "guess"}\n')
+        assert stranger.recv(1) == b""
+        found = probe.call_all("secret", "127.0.0.1", {"a": endpoint, "b": endpoint}, DEADLINE)
+    assert found == {"a": "", "b": "another host has its address"}
