@@ -37,6 +37,7 @@ OUTSIDE = (
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="treat a skip as a failure")
+    parser.addoption("--job-user", default="root", help="who submits the cluster tests' jobs")
 
 
 def pytest_configure():

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from . import network, ownership, settings
 from .addresses import address_toward_job
 from .errors import quoted, warn
+from .exec_limits import check_sizes
 from .hardware.gpus import masked_gpus
 from .job import Job, Node, discover, known_slots
 from .job.inheritance import stale_variables
@@ -71,6 +72,7 @@ def dist_env_changes(
 
         changes |= reload_fabric(job, ownership.applied(env, changes))
     changes |= gloo_interface(job, ownership.applied(env, changes))
+    check_sizes((), changes)
     _warn_if_gpu_is_hidden(job, env)
     if job.launcher in (None, "srun", "alone") and not inherited(env, origin, "RANK"):
         _warn_if_ranks_are_replaced(env, changes)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from . import procfs
 from .errors import DeadlineError, InputError, StartError, quoted, warn
+from .exec_limits import check_sizes
 from .signals import STOP_SIGNALS, SignalInbox, start_thread
 
 # Lists the trees that a process belongs to. It identifies one that left its session and parent.
@@ -45,6 +46,7 @@ class ProcessTree:
     ) -> None:
         self.tag = tag or os.urandom(8).hex()
         env = {**env, TREE_VARIABLE: f"{env.get(TREE_VARIABLE, '')}:{self.tag}".lstrip(":")}
+        check_sizes(command, env)
         try:
             self._root = subprocess.Popen(
                 command,

@@ -11,7 +11,7 @@ from .job import Job, scontrol, variables
 # srun reads most other SLURM_* variables as options: --gpus=16 would apply to a step on one node.
 _HARMLESS = (
     *("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_WORKING_CLUSTER", "SLURM_NODE_ALIASES"),
-    *("SLURM_NETWORK", "SLURM_SPANK_", "SLURM_JWT", "SLURM_JOB_NAME"),
+    *("SLURM_NETWORK", "SLURM_SPANK_", "SLURM_JWT", "SLURM_SACK_", "SLURM_JOB_NAME"),
 )
 # Steps do not count GPUs by socket, so this replaces the job's request and leaves no limit.
 _ALL_GPUS = "--gpus-per-socket=1"
@@ -27,14 +27,15 @@ def step_command(job_id: str, hosts: Sequence[str]) -> list[str]:
     ]
 
 
-def options_by_host(job: Job, env: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+def options_by_host(job: Job, env: Mapping[str, str], timeout: float) -> dict[str, tuple[str, ...]]:
     """Return what else srun needs to reach a host, and to give the task there all its GPUs.
 
     A step takes over the job's GPU request. That suits one task on each node only if it was a
     request per node: ``--gpus-per-task=1`` would leave one GPU, and ``--gpus=6`` is refused.
     """
     may_spread = any(re.match(_SPREAD_REQUEST, f"{name}={value}") for name, value in env.items())
-    records = scontrol.show_job(str(job.job_id)) if may_spread or job.context == "ssh" else []
+    must_ask = may_spread or job.context == "ssh"
+    records = scontrol.show_job(str(job.job_id), timeout) if must_ask else []
     if records:
         parts = [record.hosts for record in records]
         spread = {host for record in records if record.spreads_gpus for host in record.hosts}

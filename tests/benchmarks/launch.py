@@ -98,16 +98,11 @@ def measure(cluster, rounds):
 def main(rounds="7"):
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
     missed = False
-    with tempfile.TemporaryDirectory() as state:
+    with tempfile.TemporaryDirectory() as state, Cluster(state) as cluster:
         os.chdir(state)
-        cluster = Cluster(state)
-        try:
-            cluster.start()
-            for name, figure, unit, is_met in measure(cluster, int(rounds)):
-                missed |= is_met is False
-                print(f"{name:<50}{figure:8.2f} {unit}{'  MISSED' * (is_met is False)}", flush=True)
-        finally:
-            cluster.stop()
+        for name, figure, unit, is_met in measure(cluster, int(rounds)):
+            missed |= is_met is False
+            print(f"{name:<50}{figure:8.2f} {unit}{'  MISSED' * (is_met is False)}", flush=True)
     return missed
 
 

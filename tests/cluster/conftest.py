@@ -15,28 +15,26 @@ MPIRUNS = {
 }
 
 
+def pytest_itemcollected(item):
+    if {"mpirun", "store"} & set(item.fixturenames):
+        item.add_marker("framework")
+
+
 @pytest.fixture(scope="session")
-def running_cluster():
+def running_cluster(request):
     if os.geteuid() != 0 or not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("needs root and Slurm; see tests/run --cluster")
-    with tempfile.TemporaryDirectory(prefix="disthelpers-cluster-") as state:
-        os.chmod(state, 0o755)
-        cluster = Cluster(state)
-        try:
-            cluster.start()
-            yield cluster
-        finally:
-            cluster.stop()
+    user = request.config.getoption("--job-user")
+    with tempfile.TemporaryDirectory(prefix="cluster-") as state, Cluster(state, user=user) as it:
+        yield it
 
 
 @pytest.fixture
 def cluster(running_cluster):
     """The cluster, idle, with the working directory looking like a checkout."""
-    for name in ("shell", "examples"):
-        Path(name).symlink_to(ROOT / name)
+    running_cluster.prepare_directory()
     yield running_cluster
     running_cluster.reset()
-    wait_until(lambda: not running_cluster.strays(), "the test's processes to leave the nodes")
 
 
 @pytest.fixture(params=MPIRUNS)

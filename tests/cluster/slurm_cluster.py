@@ -6,6 +6,7 @@ route to the outside. All processes share one PID namespace, which ends when our
 """
 
 import os
+import pwd
 import re
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import run, text_of, wait_until
+from harness import ROOT, run, text_of, wait_until
 
 NODES = ["gpu1", "gpu2", "gpu10", "gpu11"]
 # As in a cloud: Slurm's names for these nodes are not their host names, and neither resolves.
@@ -78,7 +79,8 @@ class Finished:
 
 
 class Cluster:
-    def __init__(self, state, nodes=NODES):
+    def __init__(self, state, nodes=NODES, user="root"):
+        self.user = pwd.getpwnam(user)
         self.state = Path(state)
         self.nodes = [*nodes, *CLOUD_NODES]
         self.hostnames = {"login": "login", **{node: node for node in nodes}, **CLOUD_NODES}
@@ -89,7 +91,19 @@ class Cluster:
     def address(self, host, interface="eth0"):
         return f"10.88.{['eth0', 'ib0'].index(interface)}.{list(self.hostnames).index(host) + 1}"
 
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def start(self):
+        self.state.chmod(0o755)
         self._write_configuration()
         namespaces = ["unshare", "--net", "--pid", "--fork", "--kill-child"]
         self._switch = self._hold(*namespaces, sys.executable, "-c", INIT)
@@ -111,10 +125,24 @@ class Cluster:
             holder.wait(30)
             holder.stdout.close()
 
+    def prepare_directory(self):
+        """Make the working directory look like a checkout that belongs to the jobs' user."""
+        for name in ("shell", "examples"):
+            Path(name).symlink_to(ROOT / name)
+        if self.user.pw_uid:
+            os.umask(0)
+            os.chown(".", self.user.pw_uid, self.user.pw_gid)
+            for parent in Path.cwd().parents:
+                if "pytest-of-" in str(parent):
+                    parent.chmod(0o755)
+
     def command(self, *command, on="login"):
         enter = ["nsenter", f"--target={self._pids[on]}", "--net", "--uts", "--mount", "--pid"]
         path = f"PATH={os.environ['PATH']}:/usr/sbin"
         settings = ["env", f"--chdir={os.getcwd()}", path, f"SLURM_CONF={self.env['SLURM_CONF']}"]
+        if any(re.match(r"(sbatch|salloc|srun)\b", str(word)) for word in command[:3]):
+            ids = f"--reuid={self.user.pw_uid}", f"--regid={self.user.pw_gid}", "--clear-groups"
+            settings += ["setpriv", *ids]
         return [*enter, "--root", *settings, *map(str, command)]
 
     def run(self, *command, on="login", **options):
@@ -210,10 +238,11 @@ class Cluster:
         return [line for line in lines if not re.match(r"$|slurmd |sleep infinity$", line)]
 
     def reset(self):
-        self.run("scancel", "--user=root")
+        self.run("scancel", f"--user={self.user.pw_name}")
         for host in self.hostnames:
             self.set_hosts(host)
         self.wait_until_idle()
+        wait_until(lambda: not self.strays(), "all processes to leave the nodes")
 
     def wait_until_idle(self):
         def states():

@@ -120,8 +120,8 @@ def test_array_tasks(cluster):
     [
         ("-N1 -n2 --gpus-per-node=2 --array=3", "srun -n1"),
         ("-N3 --ntasks-per-node=1 -w gpu[1-2,10]", "srun"),  # The same shape as the new job.
-        ("-N1", "torchrun --standalone --no-python"),
-        ("-N1", "mpirun.openmpi --allow-run-as-root -n 1"),
+        pytest.param("-N1", "torchrun --standalone --no-python", marks=pytest.mark.framework),
+        pytest.param("-N1", "mpirun.openmpi --allow-run-as-root -n 1", marks=pytest.mark.framework),
     ],
 )
 def test_a_job_ignores_what_it_inherited(cluster, options, submitter):
@@ -183,6 +183,7 @@ def test_slurms_own_pmi_is_not_mistaken_for_mpich(cluster):
     assert column(tasks, "launcher") == ["srun", "srun"]
 
 
+@pytest.mark.framework
 def test_torchrun_outranks_the_step_that_started_it(cluster):
     torchrun = "torchrun --nnodes=2 --nproc-per-node=2 --node-rank=$SLURM_NODEID"
     master = "--master-addr=$MASTER_ADDR --master-port=$MASTER_PORT"

@@ -6,7 +6,11 @@ import pytest
 from cluster.outputs import sums
 from harness import ROOT, doc_examples
 
-SCRIPTS = [pytest.param(code, id=name) for name, kind, code in doc_examples() if kind == "bash"]
+SCRIPTS = [
+    pytest.param(code, id=name, marks=[pytest.mark.framework] * ("mpirun" in code))
+    for name, kind, code in doc_examples()
+    if kind == "bash"
+]
 PROGRAMS = [pytest.param(code, id=name) for name, kind, code in doc_examples() if kind == "python"]
 
 
@@ -20,6 +24,7 @@ def test_job_scripts(cluster, script):
     assert [rank for rank, _, _ in found] == list(range(len(found)))
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_programs(cluster, program):
     check = "assert torch.distributed.get_world_size() == 2\n"

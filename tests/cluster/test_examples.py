@@ -11,6 +11,8 @@ from cluster.images import RUNTIMES, SYSTEM_PYTHON, frameworks_mounts
 from cluster.outputs import expected_sums, sums
 from harness import ROOT, run, text_of
 
+pytestmark = pytest.mark.framework
+
 
 def submit(cluster, name, *options, status=0, **env):
     job = cluster.run("sbatch", "--parsable", *options, f"examples/{name}.sbatch", env=env)

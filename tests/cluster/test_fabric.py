@@ -12,6 +12,7 @@ print(f"rank {world.rank} of {world.size} on {MPI.Get_processor_name()}: sum {to
 """
 
 
+@pytest.mark.framework
 def test_gloo_needs_only_the_fabric_variables(cluster):
     for node in ("gpu1", "gpu2"):
         cluster.set_hosts(node, f"172.17.0.1 {node}")

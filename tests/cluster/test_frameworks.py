@@ -8,6 +8,8 @@ import pytest
 from cluster.outputs import SHOW, SOURCE, column, expected_sums, objects, ranks, sums, the_same
 from harness import wait_for_line
 
+pytestmark = pytest.mark.framework
+
 LAUNCHERS = {"run": "dist_run --no-label", "exec": "srun disthelpers exec"}
 
 

@@ -31,6 +31,7 @@ def stranger(cluster, host, ports):
         yield
 
 
+@pytest.mark.framework
 def test_the_example_all_reduces_over_four_nodes(cluster):
     job_id = cluster.run("sbatch", "--parsable", "examples/allreduce.sbatch").stdout.strip()
     output = cluster.wait(job_id).output
@@ -110,6 +111,7 @@ def test_heterogeneous_job(cluster):
     [["127.0.1.1"], ["172.17.0.1", "169.254.3.4", "fe80::1", "10.88.9.9", "ETH0"]],
     ids=["loopback", "several"],
 )
+@pytest.mark.framework
 def test_gloo_works_when_a_nodes_own_name_misleads(cluster, own_name):
     for node in NODES:
         addresses = [address.replace("ETH0", cluster.address(node)) for address in own_name]
@@ -130,6 +132,7 @@ def test_the_heads_name_misleads_on_every_node(cluster, address):
     assert objects(done.stdout)[0]["MASTER_ADDR"] == cluster.address("gpu1")
 
 
+@pytest.mark.framework
 def test_slurms_names_are_not_host_names_and_do_not_resolve(cluster):
     done = cluster.run("srun", "-p", "cloud", "-N2", *EXEC.split(), *ALLREDUCE.split())
     assert sums(done.stdout) == expected_sums("ip-a", "ip-b")
@@ -141,6 +144,7 @@ def test_slurms_names_are_not_host_names_and_do_not_resolve(cluster):
     assert f"primary {cluster.address('cloud1')}\n" in output
 
 
+@pytest.mark.framework
 def test_the_interface_setting_picks_the_network(cluster):
     script = f"srun {EXEC} {ALLREDUCE}; srun {EXEC} {SHOW}; {SOURCE}init_dist_env; {SHOW}"
     done = cluster.salloc("-N2", script, env={"DISTHELPERS_INTERFACE": "ib0"})
@@ -279,6 +283,7 @@ def test_mpi_on_one_machine_without_slurm(cluster, mpirun):
     assert sums(done.stdout) == expected_sums("login", "login", "login")
 
 
+@pytest.mark.framework
 def test_mpi_on_several_machines_without_slurm_asks_for_the_address(cluster):
     without_slurm = "env -u SLURM_JOB_ID -u SLURM_JOBID -u SLURM_JOB_NODELIST -u SLURM_NODELIST"
     script = f"mpirun.mpich -n 2 {without_slurm} {EXEC} {SUM}"

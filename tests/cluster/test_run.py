@@ -95,8 +95,10 @@ def test_a_step_that_cannot_be_created_is_reported(cluster):
     output = cluster.sbatch("-N2", RUN + "--srun-arg=--gres=gpu:1 true", status=1).output
     assert "Unable to create step" in output
     blocked = "--start-timeout 1 true"
-    script = f"scontrol suspend $SLURM_JOB_ID\n{RUN}{blocked}"
-    assert "did not start the step within 1 s" in cluster.salloc("-N2", script, status=124).stderr
+    job = re.search(r"\d+", cluster.run("salloc", "--no-shell", "-N2").stderr)[0]
+    cluster.run("scontrol", "suspend", job)
+    done = cluster.run("bash", "-c", RUN + blocked, env={"SLURM_JOB_ID": job}, status=124)
+    assert "did not start the step within 1 s" in done.stderr
     assert (report()["outcome"], report()["exclude"]) == ("not-started", [])
 
 
@@ -214,6 +216,7 @@ def test_one_array_task_is_requeued_after_its_checkpoint_up_to_the_limit(cluster
     assert output.count("script end") == 2
 
 
+@pytest.mark.framework
 def test_training_that_is_killed_midway_resumes_and_finishes(cluster):
     Path("crashing.py").write_text(
         """if 1:

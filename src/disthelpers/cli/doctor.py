@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_seconds("timeout", arguments.timeout, positive=True)
     seconds_left = countdown(arguments.timeout)
     srun_args = arguments.srun_args or ()
-    with SignalInbox(), open_launchpad(srun_args, None, DEFAULT_NODE_TIMEOUT) as pad:
+    with SignalInbox(), open_launchpad(srun_args, arguments.timeout, DEFAULT_NODE_TIMEOUT) as pad:
         diagnosis = examine(
             pad,
             plan_layout(pad.job, arguments.nodes, arguments.nproc_per_node).nodes,

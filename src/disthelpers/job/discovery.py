@@ -25,22 +25,24 @@ def current_job() -> Job:
     return discover(os.environ)
 
 
-def discover(env: Environment, *, need_counts: bool = True) -> Job:
+def discover(
+    env: Environment, *, need_counts: bool = True, timeout: float = scontrol.TIMEOUT
+) -> Job:
     """Without ``need_counts``, Slurm is asked only if even the nodes are unknown."""
     origin = find_origin(env)
 
     @cache
     def ask_slurm() -> list[scontrol.Record]:
         if need_counts or slurm_context(env, origin) == "ssh":
-            return scontrol.show_job(env.get("SLURM_JOB_ID") or env["SLURM_JOBID"])
+            return scontrol.show_job(env.get("SLURM_JOB_ID") or env["SLURM_JOBID"], timeout)
         return []
 
     return describe(env, origin, os.uname().nodename, ask_slurm)
 
 
-def discover_allocation(env: Environment) -> Job:
+def discover_allocation(env: Environment, timeout: float) -> Job:
     """Describe all nodes that we may launch on, also from a lone task such as `srun --pty bash`."""
-    job = discover(env)
+    job = discover(env, timeout=timeout)
     if not job.launcher:
         return job
     if job.world_size != 1:
@@ -48,9 +50,8 @@ def discover_allocation(env: Environment) -> Job:
             f"this is one of {job.world_size} tasks that {job.launcher} started, and each would "
             "launch on all nodes; call it once, from the job's script"
         )
-    return discover(
-        {name: env[name] for name in ("SLURM_JOB_ID", *VISIBILITY_MASKS) if name in env}
-    )
+    bare = {name: env[name] for name in ("SLURM_JOB_ID", *VISIBILITY_MASKS) if name in env}
+    return discover(bare, timeout=timeout)
 
 
 def describe(env: Environment, origin: Origin, hostname: str, ask_slurm: AskSlurm) -> Job:

@@ -9,7 +9,7 @@ from ..errors import warn
 from ..hostlists import expand_hostlist
 
 SOURCE = "scontrol show job"
-_TIMEOUT = 20
+TIMEOUT = 20.0
 
 
 class Record(NamedTuple):
@@ -24,13 +24,13 @@ class Record(NamedTuple):
     spreads_gpus: bool  # It asked for GPUs per job, task or socket, not per node.
 
 
-def show_job(job_id: str) -> list[Record]:
+def show_job(job_id: str, timeout: float = TIMEOUT) -> list[Record]:
     """Return the job's components in order, or none if Slurm cannot be asked."""
-    records = parse_records(_ask(job_id))
+    records = parse_records(_ask(job_id, timeout))
     own = next((record for record in records if record.job_id == job_id), None)
     if own is None or own.leader is None:
         return [own] if own else []  # The id of an array also brings its other tasks.
-    return records if own.leader == job_id else parse_records(_ask(own.leader))
+    return records if own.leader == job_id else parse_records(_ask(own.leader, timeout))
 
 
 def parse_records(text: str) -> list[Record]:
@@ -79,16 +79,16 @@ def _count_gpus(gres: str) -> int:
     return sum(int(count) for count in re.findall(pattern, gres))
 
 
-def _ask(job_id: str) -> str:
+def _ask(job_id: str, timeout: float) -> str:
     import subprocess  # Slow to import, and most calls never get here.
 
     command = ["scontrol", "--details", "show", "job", job_id]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT, check=False
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, check=False
         )
     except subprocess.TimeoutExpired:
-        warn(f"`{' '.join(command)}` did not answer within {_TIMEOUT} s")
+        warn(f"`{' '.join(command)}` did not answer within {timeout:g} s")
         return ""
     except OSError:
         return ""

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import IO, NamedTuple, cast
 
 from ..errors import DistHelpersError
+from ..exec_limits import check_sizes
 from ..hostlists import expand_hostlist
 from .channel import STDERR, Frame, FrameReader
 from .lines import LineBuffer
@@ -24,7 +25,7 @@ _LOSSES = {
     r"launch for \S+ failed on node (?P<hosts>\S+): (?P<how>.+)": "srun cannot launch ({how})",
 }
 _NOISE = r"lacks support for cpu binding|Ignoring --gpus-per-socket"  # About our own options.
-_CANCELLED = r"\*\*\* STEP \S+ ON \S+ CANCELLED AT (?!.*DUE TO NODE FAILURE)"
+_CANCELLED = r"\*\*\* STEP \S+ ON \S+ CANCELLED AT (?!.*DUE TO (NODE|TASK) FAILURE)"
 
 
 class News(NamedTuple):
@@ -43,6 +44,7 @@ class Carrier:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], hosts: Sequence[str]):
         self.hosts = hosts
         self.last_words = ""
+        check_sizes(command, env)
         try:
             # In a session of its own, it is out of reach of Ctrl-C and of `scancel --full`.
             self._process = subprocess.Popen(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .. import ownership, settings, srun
 from ..errors import InputError, quoted
 from ..interpreter import own_command, own_environment
-from ..job import Job
+from ..job import Job, scontrol
 from ..job.discovery import discover_allocation
 from ..job.inheritance import stale_variables
 from ..job.origin import find_origin
@@ -84,10 +84,12 @@ def open_launchpad(
         with suppress(OSError, AttributeError):
             stream.flush()
     with SignalInbox() as inbox:
-        job = discover_allocation(os.environ)
+        patience = min(scontrol.TIMEOUT, start_timeout / 4)
+        job = discover_allocation(os.environ, patience)
         stale = stale_variables(os.environ, job, find_origin(os.environ))
         env = ownership.applied(os.environ, dict.fromkeys(stale))
-        options, console = srun.options_by_host(job, env) if job.job_id else {}, Sink(inbox.wake)
+        options = srun.options_by_host(job, env, patience) if job.job_id else {}
+        console = Sink(inbox.wake)
         pad = Launchpad(job, options, env, srun_args, start_timeout, node_timeout, inbox, console)
         try:
             yield pad

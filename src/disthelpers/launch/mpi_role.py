@@ -7,6 +7,7 @@ head's helper, and the helper of the node in question starts MPI's daemon.
 from __future__ import annotations
 
 import os
+import resource
 import shlex
 from collections.abc import Mapping
 
@@ -23,6 +24,7 @@ from .roles import meet, open_log, settle_in, warnings_reported
 from .workplace import Workplace
 
 _VERSION_SECONDS = 100
+_DESCRIPTORS_A_NODE = 8  # mpirun keeps a connection and pipes for each daemon.
 # A request may be too long to pass through a pipe in one piece.
 _AGENT = """#!/bin/sh
 request=${0%/*}/request.$$
@@ -58,6 +60,7 @@ def run_mpi(helper: Helper) -> None:
         helper.wait(lambda: False)
         return
     helper.handlers["daemon"] = start_daemon
+    _allow_descriptors(_DESCRIPTORS_A_NODE * len(job.nodes))
     names = {node.name: node.name for node in job.nodes} | {helper.host: os.uname().nodename}
     hosts = "".join(
         FORMATS[flavour.hostfile_format](names[n.name], n.slots or 1) for n in job.nodes
@@ -75,6 +78,11 @@ def run_mpi(helper: Helper) -> None:
         ),
     )
     helper.wait(lambda: False)
+
+
+def _allow_descriptors(more: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + more, hard), hard))
 
 
 def _find_flavour(

@@ -1,0 +1,110 @@
+"""Times what grows with the job, in this process, for 1,000, 10,000 and 100,000 nodes.
+
+    .venv/bin/python tests/benchmarks/scale.py
+
+Each time is the least of several runs. Memory is the peak that tracemalloc sees in one more.
+"""
+
+import gc
+import os
+import sys
+import time
+import tracemalloc
+
+from disthelpers import Job, Node, current_job
+from disthelpers.doctor.facts import Facts
+from disthelpers.doctor.findings import Diagnosis
+from disthelpers.doctor.network_checks import network_checks
+from disthelpers.doctor.node_checks import node_checks
+from disthelpers.folding import fold
+from disthelpers.hostfile import render_hostfile
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, Place
+
+SIZES = (1_000, 10_000, 100_000)
+GOAL = 12  # Times the cost, for ten times the nodes.
+
+
+def names(count):
+    return [f"node{index:06}" for index in range(count)]
+
+
+def enter_job(count):
+    os.environ.update(
+        SLURM_JOB_ID="1",
+        SLURM_JOB_NODELIST=f"node[000000-{count - 1:06}]",
+        SLURM_JOB_NUM_NODES=str(count),
+        SLURM_NTASKS=str(8 * count),
+        SLURM_TASKS_PER_NODE=f"8(x{count})",
+        SLURM_GPUS_PER_NODE="8",
+        SLURM_GPUS_ON_NODE="8",
+        SLURMD_NODENAME="node000000",
+    )
+
+
+def discovery(count):
+    enter_job(count)
+    return current_job
+
+
+def hostfile(count):
+    enter_job(count)
+    return lambda: render_hostfile(format="openmpi", slots=None, hosts=None)
+
+
+def tf_config(count):
+    peers = [Peer(name, "10.100.100.100", 20000, 1) for name in names(count)]
+    place = Place(Job("slurm", "task", "srun"), {}, 1, peers)
+    return lambda: FRAMEWORKS["tensorflow"].variables(place)
+
+
+def folding(count):
+    results = [(name, index % 7) for index, name in enumerate(names(count))]
+    return lambda: fold(results)
+
+
+def diagnosis(count):
+    hosts, facts = names(count), {}
+    for index, host in enumerate(hosts):  # One node in a hundred is cut off.
+        called = {0, (index - 1) % count, (index + 1) % count} - {index}
+        calls = {hosts[i]: "timed out" * (50 in (i % 100, index % 100)) for i in called}
+        facts[host] = Facts(mtu="9000", calls=calls)
+    alike = [(Node(host, 1, 0), facts[host]) for host in hosts]
+    return lambda: Diagnosis(
+        count, network_checks(facts) + node_checks([alike], has_commands=False)
+    ).as_json()
+
+
+def measure(case):
+    """Return the seconds and the bytes for each size. The sizes take turns."""
+    seconds, peaks = dict.fromkeys(SIZES, float("inf")), {}
+    for count in SIZES * 7:
+        work, repeats = case(count), SIZES[-1] // count // 10 or 1
+        gc.collect()
+        start = time.process_time()
+        for _ in range(repeats):
+            work()
+        seconds[count] = min(seconds[count], (time.process_time() - start) / repeats)
+    for count in SIZES:
+        work = case(count)
+        tracemalloc.start()
+        work()
+        peaks[count] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return list(seconds.values()), list(peaks.values())
+
+
+def main():
+    os.environ["PATH"] = ""  # No scontrol.
+    missed = False
+    for case in (discovery, hostfile, tf_config, folding, diagnosis):
+        for costs, scale, unit in zip(measure(case), (1e3, 1e-6), ("ms", "MB")):
+            growth = max(large / small for small, large in zip(costs, costs[1:]))
+            missed |= growth > GOAL
+            figures = "".join(f"{scale * cost:9.2f}" for cost in costs)
+            verdict = f"at most {growth:4.1f}x a step{'  MISSED' * (growth > GOAL)}"
+            print(f"{case.__name__:<12}{figures} {unit}  {verdict}", flush=True)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
