@@ -70,6 +70,6 @@ def _lines(path: str, depth: int = 0) -> list[dict[str, str]]:
     for line in text.splitlines():
         if (include := re.match(r"(?i)\s*include\s+(\S+)", line)) and depth < _MAX_INCLUDE_DEPTH:
             lines += _lines(os.path.join(os.path.dirname(path), include[1]), depth + 1)
-        fields = re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line)
+        fields = re.findall(r'\b(\w+)\s*=\s*"?([^\s"]+)', line)
         lines.append({key.lower(): value for key, value in fields})
     return lines

@@ -95,7 +95,7 @@ def measure(cluster, rounds):
     yield "an idle helper's wake-ups (goal: under 2)", idle, "/s", idle < 2
 
 
-def main(rounds="7"):
+def main(rounds="9"):
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
     missed = False
     with tempfile.TemporaryDirectory() as state, Cluster(state) as cluster:

@@ -2,7 +2,9 @@
 
     .venv/bin/python tests/benchmarks/scale.py
 
-Each time is the least of several runs. Memory is the peak that tracemalloc sees in one more.
+Each size is timed on as many separate inputs as make 100,000 nodes, so that the small ones do not
+sit in the CPU's cache, and the least of several rounds counts. Memory is the peak that tracemalloc
+sees.
 """
 
 import gc
@@ -78,14 +80,15 @@ def measure(case):
     """Return the seconds and the bytes for each size. The sizes take turns."""
     seconds, peaks = dict.fromkeys(SIZES, float("inf")), {}
     for count in SIZES * 7:
-        work, repeats = case(count), SIZES[-1] // count // 10 or 1
+        works = [case(count) for _ in range(SIZES[-1] // count)]
         gc.collect()
         start = time.process_time()
-        for _ in range(repeats):
-            work()
-        seconds[count] = min(seconds[count], (time.process_time() - start) / repeats)
+        results = [work() for work in works]
+        seconds[count] = min(seconds[count], (time.process_time() - start) / len(results))
+        del works, results
     for count in SIZES:
         work = case(count)
+        gc.collect()  # It also empties the free lists, whose reuse tracemalloc does not see.
         tracemalloc.start()
         work()
         peaks[count] = tracemalloc.get_traced_memory()[1]

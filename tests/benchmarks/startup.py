@@ -45,6 +45,9 @@ CASES = [
     ("import disthelpers", "python -c 'import disthelpers'", 1.2),
     ("python -m portpicker", "python -m portpicker $$", None),
     ("get_unused_port", "get_unused_port", 3),
+    ("hostlist -e", "hostlist -e 'n[1-1000]'", None),
+    ("nodeset -e", "nodeset -e 'n[1-1000]'", None),
+    ("expand_hostlist", "expand_hostlist 'n[1-1000]'", None),
     ("init_node_info", under(FOUR_NODES, "init_node_info") + "; unset PRIMARY", 5),
     ("disthelpers exec", under(TASK, "disthelpers exec -- true"), 5),
     ("disthelpers fabric, p5", "disthelpers fabric --sysroot p5 2>&1", 6),
@@ -70,7 +73,7 @@ def main(rounds="100"):
     with tempfile.TemporaryDirectory() as venv:
         subprocess.check_call([sys.executable, "-m", "venv", venv])
         pip = [f"{venv}/bin/python", "-m", "pip", "--quiet"]
-        subprocess.check_call([*pip, "install", ROOT, "portpicker"])
+        subprocess.check_call([*pip, "install", ROOT, "portpicker", "ClusterShell"])
         # Its start-up hook would slow the baseline and flatter every ratio.
         subprocess.check_call([*pip, "uninstall", "--yes", "setuptools"])
         p5(f"{venv}/p5")

@@ -136,17 +136,17 @@ class Cluster:
                 if "pytest-of-" in str(parent):
                     parent.chmod(0o755)
 
-    def command(self, *command, on="login"):
+    def command(self, *command, on="login", as_user=False):
         enter = ["nsenter", f"--target={self._pids[on]}", "--net", "--uts", "--mount", "--pid"]
         path = f"PATH={os.environ['PATH']}:/usr/sbin"
         settings = ["env", f"--chdir={os.getcwd()}", path, f"SLURM_CONF={self.env['SLURM_CONF']}"]
-        if any(re.match(r"(sbatch|salloc|srun)\b", str(word)) for word in command[:3]):
+        if as_user or any(re.match(r"(sbatch|salloc|srun)\b", str(word)) for word in command[:3]):
             ids = f"--reuid={self.user.pw_uid}", f"--regid={self.user.pw_gid}", "--clear-groups"
             settings += ["setpriv", *ids]
         return [*enter, "--root", *settings, *map(str, command)]
 
-    def run(self, *command, on="login", **options):
-        return run(*self.command(*command, on=on), **options)
+    def run(self, *command, on="login", as_user=False, **options):
+        return run(*self.command(*command, on=on, as_user=as_user), **options)
 
     def salloc(self, options, script, **more):
         """Run a bash script on the login host, in an allocation."""

@@ -149,7 +149,7 @@ def test_a_different_adapter_tree(cluster, node, tmp_path):
             tree = (dgx_a100 if host == node else dgx_h100)(tmp_path / host)
             stack.enter_context(cluster.hardware(host, tree))
         report = doctor(cluster)
-    assert (named(report)["adapters"], report["bad_nodes"]) == ({node}, [node])
+    assert (named(report)["adapters"], report["exclude"]) == ({node}, [node])
     assert "at 200 Gb/s, where the others have 8 x InfiniBand at 400 Gb/s" in json.dumps(report)
 
 

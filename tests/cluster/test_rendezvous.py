@@ -83,7 +83,7 @@ def test_a_python_program_needs_no_help_and_may_call_twice(cluster):
     ("step", "hosts"),
     [
         ("-N2 -n2 -w gpu[10-11]", "gpu10 gpu11"),
-        ("-N3 -n4 -m arbitrary -w gpu11,gpu1,gpu11,gpu2", "gpu11 gpu1 gpu11 gpu2"),
+        ("-n4 -m arbitrary -w gpu11,gpu1,gpu11,gpu2", "gpu11 gpu1 gpu11 gpu2"),
         ("-N1 -n1 -w gpu10 CMD : -N2 -n2 -w gpu[1-2]", "gpu10 gpu1 gpu2"),
     ],
 )

@@ -97,7 +97,9 @@ def test_a_step_that_cannot_be_created_is_reported(cluster):
     blocked = "--start-timeout 1 true"
     job = re.search(r"\d+", cluster.run("salloc", "--no-shell", "-N2").stderr)[0]
     cluster.run("scontrol", "suspend", job)
-    done = cluster.run("bash", "-c", RUN + blocked, env={"SLURM_JOB_ID": job}, status=124)
+    done = cluster.run(
+        "bash", "-c", RUN + blocked, env={"SLURM_JOB_ID": job}, status=124, as_user=True
+    )
     assert "did not start the step within 1 s" in done.stderr
     assert (report()["outcome"], report()["exclude"]) == ("not-started", [])
 

@@ -105,3 +105,9 @@ def test_the_example_has_the_older_helper_files_values():
         /bin/sh -c 'echo $NCCL_DEBUG $NCCL_IB_HCA $NCCL_SOCKET_IFNAME'"""
     done = run("/bin/bash", "-c", script, env={"DISTHELPERS_PYTHON": sys.executable})
     assert done.stdout == "WARN ^mlx5_4,mlx5_5,mlx5_10,mlx5_11 bridge-1145\n"
+
+
+def test_a_value_keeps_its_bytes_in_an_ascii_locale():
+    Path("site.env").write_bytes("NOTE=Zoë\n".encode())
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "NOTE='Zoë'" in cli("fabric", "site.env", env=env, encoding="utf-8").stdout

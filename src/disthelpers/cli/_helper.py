@@ -27,3 +27,4 @@ def run(arguments: argparse.Namespace) -> None:
         module, name = _ROLES[arguments.role]
         role = getattr(import_module(f"disthelpers.{module}"), name)
         Helper(arguments.host, arguments.node_timeout, inbox).serve(role)
+    os._exit(0)  # All is written, and the whole step waits for this process.

@@ -7,6 +7,8 @@ import re
 
 from ..errors import InputError
 
+_MOST_NUMBERS = 1_000_000
+
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- CMD [ARG ...]"
@@ -47,8 +49,11 @@ def numbers(text: str) -> list[int]:
     """Read a list such as ``0,4-7``."""
     if not re.fullmatch(r"([0-9]{1,6}(-[0-9]{1,6})?(,(?!$)|$))+", text):
         raise argparse.ArgumentTypeError(f"expected numbers such as 1,4-7, not {text!r}")
-    ranges = ([int(end) for end in item.split("-")] for item in text.split(","))
-    return [number for ends in ranges for number in range(min(ends), max(ends) + 1)]
+    ends = ([int(end) for end in item.split("-")] for item in text.split(","))
+    ranges = [range(min(pair), max(pair) + 1) for pair in ends]
+    if sum(map(len, ranges)) > _MOST_NUMBERS:
+        raise argparse.ArgumentTypeError(f"expected at most {_MOST_NUMBERS:,} numbers")
+    return [number for numbers in ranges for number in numbers]
 
 
 def add_container_access(options: argparse._ActionsContainer) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from .facts import LOOPBACK, UNKNOWN, Facts
 from .findings import FAILURE, WARNING, Check, Problem, majority, odd_ones
@@ -56,16 +56,19 @@ def _names(facts: Mapping[str, Facts]) -> Problems:
 
 
 def _connections(facts: Mapping[str, Facts]) -> Problems:
-    calls = {
-        (a, b): error for a, it in facts.items() for b, error in it.calls.items() if b in facts
+    failed = {
+        (caller, called): error
+        for caller, it in facts.items()
+        for called, error in it.calls.items()
+        if error and called in facts
     }
-    failed = {pair: error for pair, error in calls.items() if error}
-    if failed and (len(failed) == len(calls) or len(facts) == 2):
+    has_success = any("" in it.calls.values() for it in facts.values())
+    if failed and (not has_success or len(facts) == 2):
         text = f"they cannot connect to each other ({next(iter(failed.values()))})"
         remedy = "open the firewall between the nodes, or set DISTHELPERS_INTERFACE"
         yield from ((node, Problem(FAILURE, text, remedy, is_blamed=False)) for node in facts)
         return
-    for node, pairs in _culprits(calls, head=next(iter(facts), "")):
+    for node, pairs in _culprits(facts, failed):
         is_caller, is_called = (any(pair[end] == node for pair in pairs) for end in (0, 1))
         parts = ["it cannot connect to others"] * is_caller
         parts += [f"others cannot connect to its {facts[node].address}"] * is_called
@@ -77,21 +80,23 @@ def _connections(facts: Mapping[str, Facts]) -> Problems:
 
 
 def _culprits(
-    calls: Mapping[tuple[str, str], str], head: str
+    facts: Mapping[str, Facts], failed_calls: Iterable[tuple[str, str]]
 ) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Blame the node with the largest share of failures among the calls from it or those to it.
 
     Then do so again without that node's calls.
     """
-    totals = [Counter(pair[end] for pair in calls) for end in (0, 1)]
     failed: dict[str, set[tuple[str, str]]] = defaultdict(set)
-    for pair in (pair for pair, error in calls.items() if error):
+    for pair in failed_calls:
         for node in pair:
             failed[node].add(pair)
+    head = next(iter(facts), None)
+    calls_to = Counter(node for it in facts.values() for node in it.calls if node in failed)
 
     def entry(node: str) -> tuple[float, float, bool, str]:
         made = sum(caller == node for caller, _ in failed[node])
-        shares = made / (totals[0][node] or 1), (len(failed[node]) - made) / (totals[1][node] or 1)
+        calls_from = sum(called in facts for called in facts[node].calls)
+        shares = made / (calls_from or 1), (len(failed[node]) - made) / (calls_to[node] or 1)
         return -max(shares), -min(shares), node == head, node
 
     queue = sorted(map(entry, failed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping
@@ -61,6 +62,7 @@ def _value(raw: str, known: Mapping[str, str]) -> str:
             )
         if kind == "bare" and value[-1:].isspace() and re.match(r"\w+=", text):
             raise InputError("put each variable on a line of its own")
+        text = os.fsdecode(text.encode(errors="surrogateescape"))  # Its bytes, in any locale.
         value += _expand(text, known, _MAX_VALUE - len(value))
     return value
 
