@@ -243,6 +243,15 @@ def test_long_lines_of_many_nodes_stay_whole(cluster):
     assert sorted(output.splitlines()) == [rank * 100_000 for rank in "0123" for _ in range(20)]
 
 
+def test_nothing_is_lost_when_nodes_finish_while_the_reader_lags(cluster):
+    """Once a task has exited, Slurm cuts its waiting output anywhere, not at the ends of lines."""
+    reader = "import os\nwhile data := os.read(0, 512): os.write(1, data)"
+    Path("reader.py").write_text(reader)
+    flood = f"dist_run --no-label --timeout 100 -- sh -c 'yes {'x' * 79} | head -n 100000'"
+    script = f"{SOURCE}set -o pipefail; {flood} 2>&1 | python reader.py | uniq -c"
+    assert cluster.sbatch("-N4", script).output.split() == ["400000", "x" * 79]
+
+
 def test_each_folds_and_runs_beside_a_step_that_holds_everything(cluster):
     script = """srun --exclusive sh -c 'echo >up$SLURM_PROCID.1; exec sleep 600' & step=$!
         until [ -s up3.1 ]; do sleep 0.02; done

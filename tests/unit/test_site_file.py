@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SHELL_FILE, run
+from harness import ROOT, SHELL_FILE, cli, run
 from machines import dgx_h100
 
 from disthelpers import DistHelpersError, fabric_env

@@ -138,6 +138,8 @@ def _watch(crew: Crew, pad: Launchpad, processes: int, limits: Limits) -> Ending
             deadlines = {"checkpoint": deadlines["checkpoint"]}
         if ended >= processes or crew.lost or crew.is_aborted:
             return None
+        if crew.is_idle:
+            return "failed", Failure("the helpers ended without reporting every rank", 1)
         due, ending = min(deadlines.values(), key=lambda it: it[0], default=(math.inf, None))
         if due <= time.monotonic():
             return ending

@@ -121,6 +121,7 @@ class Crew:
                 deadline = time.monotonic() + allowed
         self._lose(self._busy, Loss(f"it did not stop within {allowed:g} s"))
         self._judge_signals(math.inf)
+        self.tell("heard")
         deadline = time.monotonic() + (0 if self._silent_beats else min(_EXIT_SECONDS, at_most))
         while self._carriers and (left := deadline - time.monotonic()) > 0:
             self.turn(left)

@@ -71,9 +71,11 @@ class Helper:
                 clean_up()
         self._logs.drain(BEATS * self._beat_seconds)
         self._check_logs()
+        self.children.clear()  # Their process ids may be given out again.
         self.tell("done")
-        while not self._uplink.drain(0.1) and not self._is_orphan:
-            self._turn(0)
+        # Once we have exited, Slurm cuts what it still holds of our output in the middle of lines.
+        while "heard" not in self._orders and not self._is_orphan:
+            self._turn(math.inf)
 
     def tell(self, kind: str, **fields: Any) -> None:
         """Report to the coordinator, or with ``to`` send an order to another helper."""
