@@ -81,3 +81,18 @@ def test_the_readmes_first_command_in_a_fresh_clone(repository):
     env = {"PATH": f"{PYTHON.parent}:{SYSTEM_PATH}"}
     output = run("sh", "-c", first, cwd="fresh clone", env=env, timeout=300).stdout
     assert output.count(f"of 4 on {os.uname().nodename}: sum 10\n") == 4
+
+
+def test_for_a_whole_cluster_offline_and_with_the_module_file(repository, tmp_path):
+    run("git", "clone", "--quiet", repository, "clone")
+    (recipe,) = (code for name, kind, code in doc_examples() if kind == "sh" and "ROOT" in code)
+    env = {"PATH": f"{PYTHON.parent}:{SYSTEM_PATH}", "ROOT": tmp_path / "root"}
+    run("sh", "-ec", recipe, cwd="clone", env=env, timeout=300)
+    module = (ROOT / "examples/modulefile").read_text()
+    Path("module").write_text(module.replace("/opt/disthelpers", str(env["ROOT"])))
+    Path("root/site.env").write_text("NCCL_DEBUG=WARN\n")
+    script = """source /usr/share/modules/init/bash; module load ./module
+        source dist_helpers.sh
+        dist_run --no-label -- sh -c 'echo $NCCL_DEBUG; command -v python3'"""
+    output = run("bash", "-ec", script, env={"PATH": SYSTEM_PATH}).stdout
+    assert output == "WARN\n/usr/bin/python3\n"
