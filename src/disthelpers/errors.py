@@ -28,8 +28,8 @@ class DeadlineError(DistHelpersError, TimeoutError):
 class Cancelled(DistHelpersError):
     """A signal ended the work before it had a result."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"cancelled by signal {number}")
+    def __init__(self, name: str, number: int) -> None:
+        super().__init__(f"cancelled by {name}")
         self.exit_status = 128 + number
 
 

@@ -1,12 +1,14 @@
-"""Makes each MPI's mpirun start its daemons through a program of ours, in place of ssh."""
+"""What each MPI's mpirun needs to start its daemons without ssh, and its ranks as ours."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .errors import DistHelpersError, quoted
+from .process import TREE_VARIABLE
 
 
 class Setup(NamedTuple):
@@ -19,12 +21,12 @@ class Setup(NamedTuple):
 class Flavour(NamedTuple):
     version_pattern: str
     hostfile_format: str
-    rank_variables: tuple[str, str, str, str]  # Its names for those in RANK_VARIABLES.
+    rank_variables: tuple[str, str, str, str]  # Its names for OUR_RANK_VARIABLES.
     options: Callable[[Setup], list[str]]
     defaults: dict[str, str]  # Variables, so that the user's options and variables can win.
 
 
-RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+OUR_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def _open_mpi(option: str, runtime: str, shell: str) -> Callable[[Setup], list[str]]:
@@ -89,3 +91,33 @@ def flavour_of(program: str, version: str) -> Flavour:
         f"{program} is none of {', '.join(FLAVOURS)}; with --version it said "
         f"{quoted(version.strip(), 300)}"
     )
+
+
+def rank_script(
+    command: Sequence[str],
+    values: Mapping[str, str],
+    copies: Mapping[str, str],
+    tag: str,
+    failures: str,
+) -> str:
+    """Return a script that becomes a rank, under any flavour.
+
+    It exports ``values``, the rank variables and ``copies`` of those, and marks the rank with
+    ``tag``. Where mpirun would not notice that the rank failed, it says so in ``failures``.
+    """
+    words = {name: shlex.quote(value) for name, value in values.items() if name.isidentifier()}
+    spellings = dict.fromkeys(flavour.rank_variables for flavour in FLAVOURS.values())
+    for name, theirs in zip(OUR_RANK_VARIABLES, zip(*spellings)):
+        words[name] = '"' + "".join(f"${{{it}:-" for it in theirs) + "}" * len(theirs) + '"'
+    words |= {name: words[source] for name, source in copies.items()}
+    words[TREE_VARIABLE] = f'"${TREE_VARIABLE}":{shlex.quote(tag)}'
+    exports = "".join(f"export {name}={word}\n" for name, word in words.items())
+    return f"""{exports}set -- {shlex.join(command)}
+[ -z "$OMPI_COMM_WORLD_RANK" ] || exec "$@"
+# Hydra lets the others run on when a rank fails without having called MPI_Init.
+trap : HUP INT QUIT TERM USR1 USR2
+(exec "$@") && exit
+status=$?
+echo "$RANK $status" 1<>{shlex.quote(failures)}
+exit $status
+"""

@@ -11,25 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from . import procfs
-from .errors import DeadlineError, InputError, StartError, quoted, warn
+from .errors import DeadlineError, StartError, warn
 from .exec_limits import check_sizes
 from .signals import STOP_SIGNALS, SignalInbox, start_thread
 
 # Lists the trees that a process belongs to. It identifies one that left its session and parent.
 TREE_VARIABLE = "DISTHELPERS_TREE"
 _KILL_SECONDS = 10
-
-
-def check_command(command: Sequence[str | os.PathLike[str]]) -> list[str]:
-    if isinstance(command, (str, bytes)):
-        raise InputError(f"give the command as a list of words, not as {quoted(str(command))}")
-    try:
-        words = [os.fsdecode(word) for word in command]
-    except TypeError:
-        raise InputError(f"the command must be a list of strings, not {command!r}") from None
-    if not words or not words[0] or any("\0" in word for word in words):
-        raise InputError(f"{words!r} is not a command: it is empty or holds a NUL character")
-    return words
 
 
 class ProcessTree:
@@ -129,6 +117,19 @@ def stop_trees(
 def stop_tagged(tag: str, grace: float) -> None:
     """End the trees of a parent that was killed."""
     _stop(set(), {tag}, countdown(grace), warned_groups=set())
+
+
+def signal_tagged(tag: str, number: int) -> bool:
+    """Signal trees that others started, as `ProcessTree.forward` would. Say if there were any."""
+    members = _members(set(), {tag}, set())
+    targets = list(members)
+    if number not in STOP_SIGNALS:
+        roots = (p for p in members if (procfs.parent_and_session(p) or [0])[0] not in members)
+        targets = [pid for root in roots for pid in _topmost_handlers(root, number) or [root]]
+    for pid in targets:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+    return bool(members)
 
 
 def _stop(

@@ -11,7 +11,8 @@ from typing import Any
 
 from . import settings
 from .errors import InputError, report
-from .process import check_command, run_to_end
+from .invocation import check_command
+from .process import run_to_end
 from .signals import STOP_SIGNALS, SignalInbox
 
 DEFAULT_GRACE = 30.0  # Slurm's default KillWait.
@@ -22,7 +23,9 @@ _SIGNAL_LAG = 1.0
 def check_seconds(name: str, value: float | None, *, positive: bool = False) -> None:
     if value is None:
         return
-    if not isinstance(value, (int, float)) or not 0 <= value < math.inf or (positive and not value):
+    if not isinstance(value, (int, float)):
+        raise InputError(f"{name} must be a number of seconds, not {value!r}")
+    if not 0 <= value < math.inf or (positive and not value):
         least = "more than 0" if positive else "0 or more"
         raise InputError(f"{name} must be {least} seconds, not {value!r}")
 

@@ -66,7 +66,9 @@ class Store:
         if not root.exists():
             for name in ("tmp", "etc", "proc", "sys", "dev", "root", ".singularity.d/env"):
                 (root / name).mkdir(parents=True)
-            (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+            (root / "tmp").chmod(0o1777)
+            users = "root:x:0:0::/root:/bin/sh\nother:x:1000:0::/tmp:/bin/sh\n"
+            (root / "etc/passwd").write_text(users)
             (root / "etc/group").write_text("root:x:0:\n")
             exports = "".join(f"export {name}={value}\n" for name, value in IMAGE_ENV.items())
             (root / ".singularity.d/env/90-environment.sh").write_text(exports)

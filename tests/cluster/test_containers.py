@@ -106,6 +106,12 @@ def test_a_registry_that_is_silent_or_absent(store, runtime):
     assert f"{runtime} pull failed" in cli(*options, "true", status=1).stderr
 
 
+def test_mpi_in_a_container_that_runs_as_another_user(cluster, store):
+    options = f"--container {store.image('mpi', 'podman')} --workdir /tmp --runtime-arg=--user=1000"
+    output = cluster.sbatch("-N2", f"{SOURCE}dist_mpirun {options} --env HOME=/tmp id -u").output
+    assert output.split() == ["1000"] * 2
+
+
 def test_a_missing_mount_is_named(image):
     done = cli("run", f"--container={image}", "--mount=/no/such", "true", status=2)
     assert "the container needs /no/such" in done.stderr

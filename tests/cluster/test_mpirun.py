@@ -69,6 +69,32 @@ def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
     assert "with status 7 (try 2 of 2); giving up" in output
 
 
+def test_a_rank_that_fails_outside_mpi_ends_the_others(cluster, dist_mpirun):
+    Path("rank").write_text(
+        "[ $RANK = 0 ] && echo >up && exec sleep 600; until [ -s up ]; do sleep 0.02; done; exit 7"
+    )
+    cluster.sbatch("-N2", dist_mpirun + "sh rank", status=7)
+
+
+def test_ranks_get_one_sigterm_and_the_time_to_save(cluster, dist_mpirun):
+    Path("rank").write_text(
+        """trap 'echo TERM >>got$RANK; sleep 2; echo saved; exit' TERM
+        sleep 600 & echo >up$RANK; wait"""
+    )
+    job = cluster.submit("-N2", dist_mpirun + "sh rank")
+    for rank in range(2):
+        wait_for_line(f"up{rank}")
+    cluster.run("scancel", "--batch", "--signal=TERM", job)
+    assert cluster.wait(job, status=None).output.count("saved") == 2
+    assert [text_of(f"got{rank}") for rank in range(2)] == ["TERM\n"] * 2
+
+
+@pytest.mark.parametrize("mpirun", ["openmpi4"], indirect=True)
+def test_the_users_options_for_mpirun_win(cluster, dist_mpirun):
+    options = "--mpirun-arg={--mca,btl_tcp_if_include,ib0} printenv OMPI_MCA_btl_tcp_if_include"
+    assert cluster.sbatch("-N2", dist_mpirun + options).output == "ib0\nib0\n"
+
+
 def test_a_warning_signal_and_scancel(cluster, dist_mpirun):
     Path("rank").write_text(
         "trap 'echo USR1 >>got$RANK' USR1; sleep 600 & echo >up$RANK; while :; do wait; done"

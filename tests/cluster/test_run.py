@@ -143,6 +143,17 @@ def test_a_spare_replaces_the_head(cluster):
     assert [attempt["status"] for attempt in report()["attempts"]] == [9, 0]
 
 
+def test_a_larger_spare_keeps_the_number_of_ranks(cluster):
+    script = RUN + "--spare 1 --wait 0 sh -c 'echo $WORLD_SIZE; test $DISTHELPERS_ATTEMPT = 2'"
+    output = cluster.sbatch("-N1 --gpus=1 : -N1 --gpus=2", script).output
+    assert labelled(output) == [(0, "gpu1", "1"), (0, "gpu2", "1")]
+
+
+def test_a_mistake_that_all_nodes_share_uses_no_spare_and_blames_none(cluster):
+    cluster.sbatch("-N3", RUN + "--spare 1 --wait 0 --container ./typo true", status=2)
+    assert (len(report()["attempts"]), report()["exclude"]) == (1, [])
+
+
 def test_a_spare_replaces_a_dead_node(cluster):
     script = "[ $DISTHELPERS_ATTEMPT = 2 ] || exec sleep 600; exec python examples/sum_ranks.py"
     job = cluster.submit("-N4 --no-kill", RUN + "--spare 1 --wait 0" + worker(script))

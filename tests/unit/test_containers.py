@@ -32,6 +32,7 @@ def test_docker_gets_the_jobs_gpus_by_the_drivers_numbers(tmp_path):
     assert options >= {
         *('--gpus="device=2,3"', "--device=/dev/infiniband/uverbs0", "--ulimit=memlock=-1"),
         *("--network=host", "--ipc=host", "--env=NCCL_IB_HCA", "--env=RANK"),
+        *("--env=PET_NNODES", "--env=TF_CONFIG"),
         f"--mount=type=bind,source={tmp_path},destination={tmp_path}",
         f"--workdir={tmp_path}",
     }
@@ -80,17 +81,18 @@ def test_pyxis_options_for_srun(tmp_path):
     names, *rest = sorted(printed("pyxis", laptop(tmp_path / "t"), *options, env=env))
     assert rest == ["--container-mounts=/fsx:/data:ro", "--container-workdir=/w"]
     assert names.startswith("--container-env=MASTER_ADDR,")
-    assert names.endswith(",NODE_RANK,FI_PROVIDER,MINE")
+    assert names.endswith(",FI_PROVIDER,MINE")
 
 
 def test_enroots_whole_life():
-    enroot = runtime_for("pyxis", "nvcr.io/nvidia/pytorch:25", mounts=["/a b:/c:ro"], workdir="/w")
+    enroot = runtime_for("enroot", "nvcr.io/nvidia/pytorch:25", mounts=["/a b:/c:ro"], workdir="/w")
     assert [" ".join(step.command) for step in enroot.preparation(SITE)] == [
         "enroot import --output=/d/image.sqsh docker://nvcr.io#nvidia/pytorch:25",
         "enroot create --name=N /d/image.sqsh",
     ]
     assert enroot.start(SITE, 0, {"RANK": "1", "HOME": "/h"})[0] == [
         *("enroot", "start", "--rw", '--rc=/d/rc<cd /w && exec "$@"\n>'),
+        "--env=DISTHELPERS_TREE",
         "--mount=/a\\040b:/c:none:x-create=auto,rbind,ro",
         *("--env=NVIDIA_VISIBLE_DEVICES=void", "--env=RANK", "N"),
     ]
@@ -123,6 +125,19 @@ def test_the_runtime_is_detected(tmp_path, image, installed, chosen):
     for name in installed.split():
         Path(name).touch(0o755)
     assert choose_runtime(parse_container(image), {"PATH": str(tmp_path)}) is RUNTIMES[chosen]
+
+
+def test_pyxis_launches_with_its_enroot_and_that_with_cuda(tmp_path):
+    Path("enroot").touch(0o755)
+    chosen = choose_runtime(parse_container("a", "pyxis"), {"PATH": str(tmp_path)})
+    assert chosen is RUNTIMES["enroot"]
+    assert "--env=NVIDIA_DRIVER_CAPABILITIES=all" in printed("enroot", p5(tmp_path / "t"))
+
+
+def test_the_check_looks_for_the_runtime_and_for_mpirun():
+    for options in (["run", "--container=a"], ["mpirun"]):
+        done = cli(*options, "--check", "/bin/true", env={"PATH": "/nowhere"}, status=1)
+        assert "is missing" in done.stderr
 
 
 def test_no_runtime_is_an_error_that_is_not_retried():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from disthelpers import Node
 from disthelpers.doctor import probe
 from disthelpers.doctor.facts import Facts
-from disthelpers.doctor.findings import Diagnosis
+from disthelpers.doctor.findings import Check, Diagnosis, Problem
 from disthelpers.doctor.network_checks import network_checks
 from disthelpers.doctor.node_checks import node_checks
 
@@ -74,6 +74,17 @@ def test_what_is_no_fault():
     assert not judged([GPUS._replace(locked_memory=(65536, 65536))])
     assert not judged([GPUS._replace(installed_gpus=2, mask="CUDA_VISIBLE_DEVICES=MIG-a")])
     assert not judged([RDMA, RDMA], [GPUS])  # Components of a heterogeneous job.
+
+
+def test_one_of_two_nodes_has_lost_all_its_gpus():
+    assert judged([GPUS, GPUS._replace(installed_gpus=0)]) == [("gpus", "failure", "b")]
+
+
+def test_a_check_that_fails_on_every_node_that_answered_excludes_only_the_silent():
+    def failing(name, nodes):
+        return Check.of(name, "", [(node, Problem("failure", node, "")) for node in nodes])
+
+    assert Diagnosis(3, [failing("answer", "a"), failing("files", "bc")]).exclude == ["a"]
 
 
 def test_without_a_majority_nobody_is_blamed():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from environments import BATCH, OPENMPI, SALLOC, STEP, TORCHRUN
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from machines import roce_node
 
@@ -80,6 +80,7 @@ def test_a_jobs_environment(env, damage):
 @given(
     soup("NodeList=", "   Nodes=", " CPU_IDs=", " GRES=gpu:", "gpu[1-2]", "JobId=", " NumTasks=")
 )
+@example(text="0 GRES=gpu:" + "9" * 5000)
 def test_scontrols_answer(monkeypatch, text):
     answer = f"JobId=1 JobName=x\n   NodeList=gpu[1-2]\n     Nodes=gpu[1-2] CPU_IDs={text}\n"
     monkeypatch.setattr(scontrol, "_ask", lambda *_: answer)

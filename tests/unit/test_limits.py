@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import DEADLINE, wait_until
+from harness import DEADLINE, in_shell, wait_until
 
 from disthelpers import DistHelpersError, Job, dist_run, run_with_retry
 from disthelpers.exec_limits import check_sizes
@@ -73,3 +73,8 @@ def test_the_head_serves_more_ranks_than_it_has_descriptors(tmp_path):
             assert head.wait(DEADLINE) == 0
         finally:
             head.kill()
+
+
+def test_a_node_may_have_more_ranks_than_its_helper_had_descriptors():
+    script = "ulimit -Sn 40; dist_run --nproc-per-node 30 --log-dir logs -- echo up"
+    assert in_shell("bash", script).stdout.count("up\n") == 30

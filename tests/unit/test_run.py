@@ -280,3 +280,11 @@ def test_typed_results():
 )
 def test_a_missing_or_unknown_mpirun_is_named(program, status, message):
     assert message in cli("mpirun", "--mpirun", program, "true", status=status).stderr
+
+
+def test_each_reports_a_cancel_between_two_tries():
+    command = [BIN / "disthelpers", "each", "--retries=1", "--wait=600", "false"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        assert b"retrying" in process.stderr.readline()
+        process.terminate()
+        assert process.wait(DEADLINE) == 143

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
             pad,
             plan_layout(pad.job, arguments.nodes, arguments.nproc_per_node).nodes,
             fabric_exports(arguments.fabric, pad.job, pad.env),
-            command=command_of(arguments) if arguments.command else (),
+            programs=command_of(arguments)[:1] if arguments.command else (),
             paths=arguments.path,
             commands=arguments.check_commands or (),
             timeout=seconds_left(),

@@ -12,11 +12,14 @@ from typing import NamedTuple
 from .. import ownership
 from ..hardware.gpus import VISIBILITY_MASKS, installed_gpus, mask_entries
 from ..hardware.sysfs import listing, read
+from ..rendezvous.frameworks import TORCHRUN_VARIABLES
 from .request import Mount
 
-RANK_VARIABLES = (
+# What `exec` may set after the user has put a command line together.
+EXPECTED_VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "NNODES", "NPROC_PER_NODE"),
     *("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"),
+    *("TF_CONFIG", "JAX_COORDINATOR_ADDRESS", "GLOO_SOCKET_IFNAME", *TORCHRUN_VARIABLES),
 )
 _LIMITS = {
     "memlock": resource.RLIMIT_MEMLOCK,
@@ -68,7 +71,7 @@ def passed_names(env: Mapping[str, str], *, with_masks: bool) -> list[str]:
     return [
         name
         for name in sorted(env)
-        if name in RANK_VARIABLES
+        if name in EXPECTED_VARIABLES
         or (name in VISIBILITY_MASKS and with_masks)
         or (
             (_PASSED.fullmatch(name) or ownership.scope_of(env, name) is not None)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import DistHelpersError, InputError, quoted
+from ..errors import InputError, quoted
+from ..invocation import as_list, parse_variables, working_directory
 
 DEFAULT_PULL_TIMEOUT = 1800.0
 
@@ -64,34 +65,6 @@ def parse_container(
     return Container(
         _parse_image(image), runtime, parsed, workdir, variables, options, pull_timeout
     )
-
-
-def working_directory(env: Mapping[str, str]) -> str:
-    """Prefer the path that the user typed: an automounter's own may not exist on other nodes."""
-    try:
-        physical, typed = os.getcwd(), env.get("PWD", "")
-    except OSError as error:
-        raise DistHelpersError(f"the working directory is gone: {error.strerror}") from None
-    return typed if typed.startswith("/") and os.path.realpath(typed) == physical else physical
-
-
-def parse_variables(env: Mapping[str, str] | Iterable[str]) -> dict[str, str | None]:
-    """Read ``NAME`` and ``NAME=VALUE``."""
-    if isinstance(env, Mapping):
-        env = [f"{name}={value}" for name, value in env.items()]
-    variables: dict[str, str | None] = {}
-    for text in as_list("env", env):
-        name, has_value, value = text.partition("=")
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
-            raise InputError(f"expected a variable as NAME or NAME=VALUE, not {quoted(text)}")
-        variables[name] = value if has_value else None
-    return variables
-
-
-def as_list(name: str, values: Iterable[Any]) -> list[Any]:
-    if isinstance(values, (str, bytes, os.PathLike)):
-        raise InputError(f"give {name} as a list, not as {quoted(os.fsdecode(values))}")
-    return list(values)
 
 
 def _parse_image(image: str | os.PathLike[str]) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from ..errors import InputError, StartError, quoted
 from ..ownership import Changes
 from ..process import TREE_VARIABLE
-from .access import RANK_VARIABLES, Access, passed_names
+from .access import EXPECTED_VARIABLES, Access, passed_names
 from .request import Container, Mount
 
 
@@ -65,8 +65,9 @@ class Docker(Runtime):
 
     def arguments(self, env: Mapping[str, str]) -> list[str]:
         is_nvidia = self.access.gpu_vendor == "nvidia"  # Its GPUs are numbered anew inside.
-        # A name without a value costs nothing, and a later `exec` or launcher may still set it.
-        variables = dict.fromkeys(RANK_VARIABLES) | self._variables(env, with_masks=not is_nvidia)
+        variables = dict.fromkeys(EXPECTED_VARIABLES) | self._variables(
+            env, with_masks=not is_nvidia
+        )
         return [
             # NCCL takes equal host names to mean one node, and shares GPU memory by process id.
             *("--network=host", "--uts=host", "--ipc=host", "--pid=host"),
@@ -173,9 +174,12 @@ class Enroot(Runtime):
             if "\n" in value:
                 raise InputError(f"enroot cannot pass on {name}, whose value has several lines")
         # The hook that reads this runs within the job, where our mask applies as on the host.
-        gpus = f"--env=NVIDIA_VISIBLE_DEVICES={'all' if self.access.nvidia_ids else 'void'}"
+        gpus = {"NVIDIA_VISIBLE_DEVICES": "void"}
+        if self.access.nvidia_ids:  # By default it would mount nvidia-smi, but not CUDA.
+            gpus = dict.fromkeys(("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"), "all")
+        variables = {**gpus, **variables}
         names = (_assignment(k, v) for k, v in variables.items() if v is not None or k in env)
-        return [*map(self._mount, self.mounts), gpus, *(f"--env={name}" for name in names)]
+        return [*map(self._mount, self.mounts), *(f"--env={name}" for name in names)]
 
     def preparation(self, site: Site) -> list[Step]:
         image, steps = self.container.image, []
@@ -187,8 +191,8 @@ class Enroot(Runtime):
     def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
         # This takes the place of the image's working directory and entry point.
         script = site.save("rc", f'cd {shlex.quote(self.container.workdir)} && exec "$@"\n')
-        own = [self.program, "start", "--rw", f"--rc={script}", *self.arguments(env)]
-        return [*own, *self.container.runtime_args, site.name], {}
+        own = [self.program, "start", "--rw", f"--rc={script}", f"--env={TREE_VARIABLE}"]
+        return [*own, *self.arguments(env), *self.container.runtime_args, site.name], {}
 
     def removal(self, site: Site, count: int) -> list[str]:
         return [self.program, "remove", "--force", site.name]
@@ -199,11 +203,11 @@ class Enroot(Runtime):
         return f"--mount={':'.join(paths)}:none:x-create=auto,rbind{',ro' * mount.is_read_only}"
 
 
-class Pyxis(Enroot):
-    """Pyxis would put our helper into the image, so we launch with the enroot underneath it."""
+class Pyxis(Runtime):
+    """For the user's own srun. It would put our helper into the image, so we use its enroot."""
 
     def arguments(self, env: Mapping[str, str]) -> list[str]:
-        variables = dict.fromkeys(RANK_VARIABLES) | self._variables(env, with_masks=False)
+        variables = dict.fromkeys(EXPECTED_VARIABLES) | self._variables(env, with_masks=False)
         if name := next((name for name, value in variables.items() if value is not None), None):
             raise InputError(f"pyxis takes names only: export {name}, then give --env {name}")
         for path in (path for mount in self.mounts for path in (mount.source, mount.target)):
@@ -215,9 +219,6 @@ class Pyxis(Enroot):
             f"--container-workdir={self.container.workdir}",
             f"--container-env={','.join(variables)}",
         ]
-
-    def start(self, site: Site, number: int, env: Mapping[str, str]) -> tuple[list[str], Changes]:
-        return Enroot(self.container, self.access).start(site, number, env)
 
 
 RUNTIMES: dict[str, type[Runtime]] = {
@@ -231,18 +232,17 @@ RUNTIMES: dict[str, type[Runtime]] = {
 
 def choose_runtime(container: Container, env: Mapping[str, str]) -> type[Runtime]:
     """Return the runtime that was named, or the first on this node that can run the image."""
-    image, names = container.image, list(RUNTIMES)
+    image, names = container.image, [name for name in RUNTIMES if name != "pyxis"]
     if container.runtime:
-        names = [check_runtime(container.runtime)]
+        names = [check_runtime(container.runtime).replace("pyxis", "enroot")]
     elif container.is_file:
         names = ["enroot" if image.endswith((".sqsh", ".squashfs")) else "apptainer"]
     elif re.match("(library|oras|shub|https?)://", image):
         names = ["apptainer"]
-    programs = {RUNTIMES[name].program: RUNTIMES[name] for name in reversed(names)}
-    for program in dict.fromkeys(RUNTIMES[name].program for name in names):
-        if shutil.which(program, path=env.get("PATH", os.defpath)):
-            return programs[program]
-    raise StartError(f"found no container runtime ({', '.join(sorted(programs))}) on PATH", 127)
+    for name in names:
+        if shutil.which(name, path=env.get("PATH", os.defpath)):
+            return RUNTIMES[name]
+    raise StartError(f"found no container runtime ({', '.join(names)}) on PATH", 127)
 
 
 def check_runtime(name: str) -> str:

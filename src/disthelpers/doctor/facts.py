@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import network
+from ..containers.request import Container
+from ..containers.runtimes import choose_runtime
 from ..errors import DistHelpersError
 from ..fabric.load import replan_fabric
 from ..fabric.review import review
@@ -119,12 +121,22 @@ def shared_memory() -> tuple[int, int]:
 
 
 def missing_files(
-    directory: str, program: str | None, paths: Iterable[str], env: Mapping[str, str]
+    directory: str,
+    programs: Iterable[str],
+    paths: Iterable[str],
+    container: Container | None,
+    env: Mapping[str, str],
 ) -> Iterator[str]:
     """Call it in the working directory, if that exists."""
     if not os.path.isdir(directory) or not os.access(directory, os.X_OK):
         yield f"the working directory {directory}"
         return
-    if program and not shutil.which(program, path=env.get("PATH", os.defpath)):
-        yield f"the command {program}"
+    for program in programs:
+        if not shutil.which(program, path=env.get("PATH", os.defpath)):
+            yield f"the command {program}"
+    try:
+        if container:
+            choose_runtime(container, env)
+    except DistHelpersError:
+        yield "a container runtime for the image"
     yield from (path for path in paths if not os.path.exists(path))

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from ..folding import group, sorted_hostlist, sorted_hosts
 
 OK, WARNING, FAILURE = "ok", "warning", "failure"
+ANSWER = "answer"  # The first check. The others know nothing of a node that fails it.
 REPORT_VERSION = 1
 
 _MARKS = {OK: ("ok", 32), WARNING: ("WARN", 33), FAILURE: ("FAIL", 31)}  # With ANSI colours.
@@ -24,6 +25,9 @@ class Problem(NamedTuple):
     text: str
     remedy: str
     is_blamed: bool = True  # False if the cause may as well lie outside the node.
+
+
+Problems = Iterator[tuple[str, Problem]]  # Each with its node.
 
 
 class Finding(NamedTuple):
@@ -60,11 +64,16 @@ class Diagnosis(NamedTuple):
 
     @property
     def exclude(self) -> list[str]:
-        """A failure that all nodes share would follow the job to other nodes."""
-        own = (
-            f for f in self._failures() if f.problem.is_blamed and len(f.nodes) < self.node_count
-        )
-        return sorted_hosts(node for finding in own for node in finding.nodes)
+        """A check that fails on every node would follow the job to other nodes."""
+        blamed: set[str] = set()
+        examined = self.node_count
+        for check in self.checks:
+            failures = [it for it in check.findings if it.problem.status == FAILURE]
+            failing = {node for it in failures for node in it.nodes}
+            if len(failing) < examined:
+                blamed.update(node for it in failures if it.problem.is_blamed for node in it.nodes)
+            examined -= len(failing) * (check.name == ANSWER)
+        return sorted_hosts(blamed)
 
     def as_json(self) -> str:
         checks = [
@@ -85,7 +94,7 @@ class Diagnosis(NamedTuple):
         colour = os.isatty(descriptor) and not os.environ.get("NO_COLOR")
         lines = [line for check in self.checks for line in _lines(check, colour)]
         counts = Counter(check.status for check in self.checks)
-        verdict = "the job can run" if self.ok else "the job cannot run as it is"
+        verdict = "the job can run" if self.ok else "the job cannot run on all of them"
         tally = f"{counts[FAILURE]} failure(s) and {counts[WARNING]} warning(s)"
         lines.append(f"{tally} on {self.node_count} node(s): {verdict}")
         if self.exclude:
@@ -105,7 +114,7 @@ def majority(values: Iterable[_Value]) -> _Value | None:
     return counts[0][0] if is_clear else None
 
 
-def odd_ones(values: Mapping[str, str], status: str, remedy: str) -> Iterator[tuple[str, Problem]]:
+def odd_ones(values: Mapping[str, str], status: str, remedy: str) -> Problems:
     """Yield the nodes that differ from the majority. Without one, nobody can be blamed."""
     usual = majority(values.values())
     for node, value in values.items():

@@ -7,9 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from .facts import LOOPBACK, UNKNOWN, Facts
-from .findings import FAILURE, WARNING, Check, Problem, majority, odd_ones
-
-Problems = Iterator[tuple[str, Problem]]
+from .findings import FAILURE, WARNING, Check, Problem, Problems, majority, odd_ones
 
 _FIX_LINK = "check the node's link, routes and firewall"
 _FIX_NAMES = "correct /etc/hosts or DNS; disthelpers uses addresses, but other launchers may not"
@@ -20,13 +18,14 @@ def network_checks(facts: Mapping[str, Facts]) -> list[Check]:
     usable = {node: it for node, it in facts.items() if not it.interface_problem}
     interfaces = ", ".join(sorted({it.interface for it in usable.values()})) or "none"
     calls = sum(len(it.calls) for it in usable.values())
+    made = f"{calls}, to the head and to neighbours" if calls else "not tried"
     mtus = {node: f"MTU {it.mtu}" for node, it in usable.items() if it.mtu}
     remedy = "set the same MTU on every node, with `ip link set`"
     return [
         Check.of("interface", interfaces, _interfaces(facts)),
         Check.of("names", "resolve, and not to loopback", _names(facts)),
-        Check.of("connections", f"{calls}, to the head and to neighbours", _connections(usable)),
-        Check.of("mtu", majority(mtus.values()) or "unknown", odd_ones(mtus, FAILURE, remedy)),
+        Check.of("connections", made, _connections(usable)),
+        Check.of("mtu", majority(mtus.values()) or "not compared", odd_ones(mtus, FAILURE, remedy)),
     ]
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..job import Node
 from .facts import NO_ADAPTERS, Facts
-from .findings import FAILURE, WARNING, Check, Problem, majority, odd_ones
+from .findings import FAILURE, WARNING, Check, Problem, Problems, odd_ones
 
-Problems = Iterator[tuple[str, Problem]]
 Alike = Sequence[tuple[Node, Facts]]  # Nodes that should have the same hardware.
 
 _MIB, _GIB = 2**20, 2**30
@@ -19,7 +18,7 @@ _CLOCK_TOLERANCE = 2.0  # Well above the delay of the message that carries the t
 def _gpus(nodes: Alike) -> Problems:
     remedy = "have the node's GPUs checked, as with `nvidia-smi` or `rocm-smi`"
     # GPUs of a make that we do not know are missing from all nodes.
-    are_known = bool(majority(facts.installed_gpus for _, facts in nodes))
+    are_known = 2 * sum(bool(facts.installed_gpus) for _, facts in nodes) >= len(nodes)
     counts = {}
     for node, facts in nodes:
         is_short = facts.installed_gpus < (node.gpus or 0) and "MIG-" not in facts.mask

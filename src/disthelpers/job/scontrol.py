@@ -59,8 +59,8 @@ def _parse_record(text: str) -> Record | None:
         return None  # It is not running.
 
     tasks = None
-    per_node = find(r"Socks/Node=\S+ NtasksPerN\S*?=([1-9]\d*)")
-    sizes = find(r"NumNodes=.* NumTasks=(\d+) CPUs/Task=([1-9]\d*)")
+    per_node = find(r"Socks/Node=\S+ NtasksPerN\S*?=([1-9]\d{0,8})")
+    sizes = find(r"NumNodes=.* NumTasks=(\d{1,9}) CPUs/Task=([1-9]\d{0,8})")
     total, cpus_per_task = (int(sizes[1]), int(sizes[2])) if sizes else (0, 1)
     if per_node and total in (0, int(per_node[1]) * len(hosts)):
         tasks = [int(per_node[1])] * len(hosts)
@@ -75,7 +75,7 @@ def _parse_record(text: str) -> Record | None:
 
 def _count_gpus(gres: str) -> int:
     """Count ``gpu:a100:2(IDX:0-1)``, ``gpu(CNT:2)`` and Hygon's ``dcu:4(IDX:0-3)``."""
-    pattern = r"(?:^|,)(?:gres[/:])?(?:gpu|dcu)(?::[^:(,]+)??(?::|\(CNT:)(\d+)(?=[(),]|\s*$)"
+    pattern = r"(?:^|,)(?:gres[/:])?(?:gpu|dcu)(?::[^:(,]+)??(?::|\(CNT:)(\d{1,9})(?=[(),]|\s*$)"
     return sum(int(count) for count in re.findall(pattern, gres))
 
 

@@ -9,8 +9,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from .. import slurm_conf
+from ..containers.request import Container
 from ..errors import DeadlineError
 from ..folding import fold
+from ..process import countdown
 from ..retry import DEFAULT_GRACE, check_seconds
 from ..signals import signal_name
 from . import blame
@@ -21,7 +23,6 @@ from .launchpad import Launchpad
 from .results import Attempt, Failure
 
 _SETTLE_SECONDS = 2  # For the true cause to show, when the first failure looks like its effect.
-_MPIRUN_SECONDS = 10  # For mpirun to end by itself, with the true status, after a daemon failed.
 _REMOVAL_SECONDS = 5
 _SWEEP_START_SECONDS = 20
 
@@ -57,6 +58,8 @@ def run_attempt(
                 endpoints = (ready[host]["endpoint"] for host in hosts)
                 crew.tell("start", endpoints=list(filter(None, endpoints)))
                 ending = _watch(crew, pad, processes, limits)
+            if any(loss.is_at_start for loss in crew.lost.values()):
+                _hear_the_others(crew)
             end_crew(crew, pad, brief, limits.grace)
     pad.flush()
     outcome, failure = _verdict(crew, pad, limits, ending) or ("succeeded", None)
@@ -64,13 +67,19 @@ def run_attempt(
     return Attempt(number, outcome, failure.status if failure else 0, seconds, (*hosts,), failure)
 
 
+def default_grace(pad: Launchpad, container: Container | None, *, is_cancel: bool = False) -> float:
+    """A cancelled job keeps all the time that its site allows, but for removing its containers."""
+    site_allows = slurm_conf.kill_wait(pad.env) if pad.job.job_id else 0
+    if not site_allows or not container:
+        return max(DEFAULT_GRACE, site_allows * is_cancel)
+    before_sigkill = max(site_allows - _REMOVAL_SECONDS, site_allows / 3)
+    return before_sigkill if is_cancel else min(DEFAULT_GRACE, before_sigkill)
+
+
 def end_crew(crew: Crew, pad: Launchpad, brief: Brief, grace: float | None) -> None:
     """Leave no process behind, not even those of a helper that was killed."""
-    if grace is None:  # A cancelled job keeps all the time that its site allows.
-        site_allows = slurm_conf.kill_wait(pad.env) if crew.cancelled_by and pad.job.job_id else 0
-        grace = max(DEFAULT_GRACE, site_allows)
-        if site_allows and brief.container:  # Slurm's SIGKILL would leave a daemon's containers.
-            grace = max(site_allows - _REMOVAL_SECONDS, site_allows / 3)
+    if grace is None:
+        grace = default_grace(pad, brief.container, is_cancel=bool(crew.cancelled_by))
     crew.dismiss(crew.cancelled_by or signal.SIGTERM, grace)
     if orphaned := [host for host, loss in crew.lost.items() if loss.needs_sweep]:
         with Crew(pad, "sweep", orphaned, is_cleaning_up=True) as sweepers:
@@ -93,8 +102,15 @@ def interruption(crew: Crew, pad: Launchpad) -> Ending | None:
 def _verdict(crew: Crew, pad: Launchpad, limits: Limits, ending: Ending | None) -> Ending | None:
     if not crew.cancelled_by and (number := _requeue_signal(crew, pad, limits)):
         return "requeued", Failure(f"requeued after {signal_name(number)}", 128 + number)
-    cause = blame.first_failure(crew.reports["exit"], crew.lost)
+    cause = blame.first_failure(crew.reports["exit"], crew.lost, len(crew.hosts))
     return interruption(crew, pad) or cause or ending
+
+
+def _hear_the_others(crew: Crew) -> None:
+    """If they cannot start either, the fault is not the first node's."""
+    seconds_left = countdown(_SETTLE_SECONDS)
+    while len(crew.lost) < len(crew.hosts) and not crew.is_aborted and seconds_left() > 0:
+        crew.turn(seconds_left())
 
 
 def _requeue_signal(crew: Crew, pad: Launchpad, limits: Limits) -> int | None:
@@ -120,9 +136,9 @@ def _watch(crew: Crew, pad: Launchpad, processes: int, limits: Limits) -> Ending
             _print_warnings(pad, starts)
             starts.clear()
         for report in exits[seen:]:
-            ended += not report.get("is_secondary", False)
-            if blame.has_failed(report) and report.get("is_secondary"):
-                allow("settle", _MPIRUN_SECONDS)
+            ended += "settle" not in report
+            if blame.has_failed(report) and "settle" in report:
+                allow("settle", report["settle"])
             elif blame.has_failed(report) and blame.looks_secondary(report):
                 allow("settle", _SETTLE_SECONDS)
             elif blame.has_failed(report):

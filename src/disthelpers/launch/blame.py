@@ -1,4 +1,8 @@
-"""Finds the failure that caused the others."""
+"""Finds the failure that caused the others.
+
+An exit report with ``settle`` is of a process under mpirun, which is given that many seconds to end
+and to speak for it.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def has_failed(exit_report: Message) -> bool:
 
 def looks_secondary(exit_report: Message) -> bool:
     is_a_victim = any(map(_BROKEN_PEER.search, exit_report["last_lines"]))
-    return exit_report.get("is_secondary", False) or is_a_victim
+    return "settle" in exit_report or is_a_victim
 
 
 def how_it_ended(exit_report: Message) -> str:
@@ -35,7 +39,9 @@ def how_it_ended(exit_report: Message) -> str:
     return f"exited with status {exit_report['status']}"
 
 
-def first_failure(exits: Iterable[Message], lost: Mapping[str, Loss]) -> tuple[str, Failure] | None:
+def first_failure(
+    exits: Iterable[Message], lost: Mapping[str, Loss], nodes: int
+) -> tuple[str, Failure] | None:
     """Return an outcome and its cause. A lost node explains the ranks that lost their peers."""
     failed = [report for report in exits if has_failed(report)]
     first = min(failed, key=_suspicion, default=None)
@@ -55,9 +61,12 @@ def first_failure(exits: Iterable[Message], lost: Mapping[str, Loss]) -> tuple[s
         (item for item in lost.items() if item[1].is_blamed), next(iter(lost.items()))
     )
     alike = fold(lost.items())[loss]
-    failure = Failure(f"{alike}: {loss.reason}", loss.status, host if loss.is_blamed else None)
+    # What keeps most nodes from starting is a mistake in the command, and would follow it anywhere.
+    is_common = loss.is_at_start and 2 * list(lost.values()).count(loss) > nodes
+    suspect = host if loss.is_blamed and not is_common else None
+    failure = Failure(f"{alike}: {loss.reason}", loss.status, suspect)
     return "not-started" if loss.is_at_start else "node-lost", failure
 
 
 def _suspicion(exit_report: Message) -> tuple[bool, bool, float]:
-    return exit_report.get("is_secondary", False), looks_secondary(exit_report), exit_report["time"]
+    return "settle" in exit_report, looks_secondary(exit_report), exit_report["time"]

@@ -19,8 +19,9 @@ from .lines import LineBuffer
 _TERM_SECONDS = 0.5
 
 # What srun's messages say about a node. The group `hosts` is a hostlist.
+_TASK_ENDED = r"error: (?P<hosts>\S+): tasks? [\d,-]+: (?P<how>.+)"
 _LOSSES = {
-    r"error: (?P<hosts>\S+): tasks? [\d,-]+: (?P<how>.+)": "its helper ended ({how})",
+    _TASK_ENDED: "its helper ended ({how})",
     r"error: Node failure on (?P<hosts>\S+)": "Slurm reports that the node failed",
     r"launch for \S+ failed on node (?P<hosts>\S+): (?P<how>.+)": "srun cannot launch ({how})",
 }
@@ -34,10 +35,8 @@ class News(NamedTuple):
     hosts: list[str]
     reason: str
     is_cancel: bool = False
-
-    @property
-    def is_kill(self) -> bool:
-        return self.reason.endswith("(Killed)")
+    has_helper_ended: bool = False
+    is_kill: bool = False
 
 
 class Carrier:
@@ -91,7 +90,7 @@ class Carrier:
             return
         for line in self._messages.feed(data)[0].splitlines(keepends=True):
             if not re.search(_NOISE, text := line.decode(errors="replace").strip()):
-                self.last_words = text or self.last_words
+                self.last_words = text if text and "--help" not in text else self.last_words
                 yield Frame("", STDERR, line)
                 yield from _interpret(text)
 
@@ -121,5 +120,7 @@ def _interpret(line: str) -> Iterator[News]:
         yield News([], line, is_cancel=True)
     for pattern, reason in _LOSSES.items():
         if match := re.search(pattern, line):
+            has_ended, text = pattern == _TASK_ENDED, reason.format(**match.groupdict())
+            is_kill = has_ended and match["how"] == "Killed"
             with suppress(DistHelpersError):
-                yield News(expand_hostlist(match["hosts"]), reason.format(**match.groupdict()))
+                yield News(expand_hostlist(match["hosts"]), text, False, has_ended, is_kill)

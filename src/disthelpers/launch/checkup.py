@@ -7,14 +7,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from .. import network
+from ..containers.request import Container
 from ..doctor.facts import Facts
-from ..doctor.findings import FAILURE, Check, Diagnosis, Problem
+from ..doctor.findings import ANSWER, FAILURE, Check, Diagnosis, Problem
 from ..doctor.network_checks import network_checks
 from ..doctor.node_checks import node_checks
 from ..errors import Cancelled
 from ..job import Node
 from ..ownership import Changes
 from ..process import countdown
+from ..signals import signal_name
 from .brief import Output, make_brief
 from .crew import Crew
 from .launchpad import Launchpad
@@ -27,20 +29,26 @@ def examine(
     nodes: Sequence[Node],
     exported: Changes,
     *,
-    command: Sequence[str],
-    paths: Sequence[str],
+    programs: Sequence[str],
+    paths: Sequence[str] = (),
+    container: Container | None = None,
     commands: Sequence[str],
     timeout: float,
 ) -> Diagnosis:
     """Each stage leaves part of the time, so that the nodes that answer are still examined."""
     left, hosts = countdown(timeout), [node.name for node in nodes]
+    if container:  # Its programs are in the image, which may not be on the nodes yet.
+        programs, paths = (), container.needed_paths
+        exported = exported | {k: v for k, v in container.variables.items() if v is not None}
     brief = make_brief(
-        command,
+        (),
         nodes,
         pad.env,
         exported=exported,
         grace=0,
         output=Output(),
+        container=container,
+        programs=programs,
         paths=paths,
         commands=commands,
     )
@@ -57,10 +65,10 @@ def examine(
             reports = crew.gather("facts", 0.95 * left(), patient=True)
             crew.dismiss(signal.SIGTERM, 0, left())
     if crew.cancelled_by:
-        raise Cancelled(crew.cancelled_by)
+        raise Cancelled(signal_name(crew.cancelled_by), crew.cancelled_by)
 
     facts = {host: Facts(*reports[host]["facts"]) for host in hosts if host in reports}
-    checks = [Check.of("answer", f"from all {len(hosts)} node(s)", _silent(pad, crew, facts))]
+    checks = [Check.of(ANSWER, f"from all {len(hosts)} node(s)", _silent(pad, crew, facts))]
     if facts and (len(hosts) > 1 or facts[hosts[0]].interface_problem):
         checks += network_checks(facts)
     groups: dict[str, list[tuple[Node, Facts]]] = {}

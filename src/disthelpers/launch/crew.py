@@ -178,7 +178,9 @@ class Crew:
         elif kind == "active":
             self.last_output = time.monotonic()
         elif kind == "error":
-            loss = Loss(message["text"], message["status"], is_at_start=True)
+            loss = Loss(
+                message["text"], message["status"], message.get("is_blamed", True), is_at_start=True
+            )
             self.lost.setdefault(frame.host, loss)
         elif kind == "signalled" and message["signal"] in STOP_SIGNALS:
             self._signalled[frame.host] = message["signal"], time.monotonic()
@@ -198,7 +200,7 @@ class Crew:
         self._killed += len(news.hosts) * news.is_kill
         if self._killed > 1:
             self._cancelled_by_slurm = self._cancelled_by_slurm or signal.SIGKILL
-        self._lose(news.hosts, Loss(news.reason, needs_sweep="helper" in news.reason))
+        self._lose(news.hosts, Loss(news.reason, needs_sweep=news.has_helper_ended))
 
     def _pass_on(self, number: int) -> None:
         if number not in STOP_SIGNALS:

@@ -16,7 +16,7 @@ from ..process import countdown
 from . import node_env
 from .child import Child, Treatment
 from .helper import Helper
-from .roles import take_brief
+from .role_steps import take_brief
 
 _CALL_SECONDS = 4  # Time for two lost packets to be sent again.
 _CALLS_A_SECOND = 500  # That the head can answer.
@@ -39,16 +39,14 @@ def examine_node(helper: Helper) -> None:
         line: helper.start(["/bin/sh", "-c", line], env, Treatment(is_shown=False))
         for line in brief.details["commands"]
     }
-    program = brief.command[0] if brief.command else None
+    wanted = brief.details["programs"], brief.details["paths"], brief.container
     facts = examine.with_hardware(facts, read_machine(), env)
     facts = examine.with_settings(facts, job, env)._replace(
         cpus=node_env.usable_cpus(env),
         locked_memory=resource.getrlimit(resource.RLIMIT_MEMLOCK),
         is_root=os.geteuid() == 0,
         shared_memory=examine.shared_memory(),
-        missing_files=[
-            *examine.missing_files(brief.directory, program, brief.details["paths"], env)
-        ],
+        missing_files=[*examine.missing_files(brief.directory, *wanted, env)],
     )
 
     order = helper.expect("start")

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from .. import folding, settings
 from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..errors import DeadlineError
-from ..process import check_command
-from ..retry import DEFAULT_GRACE, RetryPolicy, check_seconds
+from ..invocation import check_command
+from ..retry import RetryPolicy, check_seconds
 from . import blame, summary
-from .attempt import end_crew, interruption
+from .attempt import default_grace, end_crew, interruption
 from .brief import Brief, Output, make_brief
 from .channel import STDERR, STDOUT, Frame
 from .crew import Crew
@@ -78,7 +78,7 @@ def dist_each(
                 layout.nodes,
                 pad.env,
                 exported=variables | {settings.ATTEMPT: str(number)},
-                grace=DEFAULT_GRACE if grace is None else grace,
+                grace=default_grace(pad, enclosure) if grace is None else grace,
                 output=Output(label and not fold),
                 container=enclosure,
             )
@@ -106,6 +106,8 @@ def dist_each(
         if len({node.reason for node in failed}) > 1:
             everywhere = folding.sorted_hostlist(node.host for node in failed)
             summary.print_failure(Failure(f"{words[0]} failed on {everywhere}", 1))
+        if pad.inbox.stop_signal:  # It may have come between two tries.
+            return EachResult(128 + pad.inbox.stop_signal, ordered)
         return EachResult(stop[1].status if stop else failed[0].status if failed else 0, ordered)
 
 

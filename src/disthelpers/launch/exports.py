@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from .. import settings
-from ..containers.request import Container, parse_container, parse_variables
+from ..containers.request import Container, parse_container
 from ..errors import InputError
+from ..invocation import parse_variables
 from ..job import Job
 from ..ownership import Changes
 from ..retry import check_seconds

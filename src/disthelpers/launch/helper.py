@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import slurm_conf
 from ..errors import DistHelpersError, warn
-from ..process import countdown, stop_trees
+from ..process import countdown, signal_tagged, stop_trees
 from ..retry import DEFAULT_GRACE
 from ..signals import ECHO_SECONDS, STOP_SIGNALS, SignalInbox, start_thread
 from .channel import BEATS, MESSAGE, Message, decode_message, encode_frame, encode_message
@@ -36,6 +36,7 @@ class Helper:
     def __init__(self, host: str, node_timeout: float, inbox: SignalInbox) -> None:
         self.host = host
         self.tag = os.urandom(8).hex()
+        self.rank_tag = ""  # Marks ranks that our children started, to get signals in their place.
         self.grace = DEFAULT_GRACE
         self.activity_interval = math.inf  # How often to say that there is output, shown or not.
         self.readers: dict[int, Callable[[], None]] = {}  # A role's own descriptors.
@@ -84,6 +85,21 @@ class Helper:
     def expect(self, kind: str) -> Message:
         self.wait(lambda: kind in self._orders)
         return self._orders.pop(kind)
+
+    def take(self, kind: str) -> Message | None:
+        """Return an order if it has come already."""
+        return self._orders.pop(kind, None)
+
+    def report_exit(
+        self,
+        who: Mapping[str, object],
+        status: int,
+        fatal_signal: int | None = None,
+        last_lines: Sequence[str] = (),
+    ) -> None:
+        was_stopped = bool(self._stop or self._inbox.stop_signal)
+        ending = {"status": status, "signal": fatal_signal, "last_lines": last_lines}
+        self.tell("exit", **who, **ending, time=self.now(), was_stopped=was_stopped)
 
     def wait(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
         """Say whether the condition came true in time. Raises `Dismissed`."""
@@ -190,16 +206,8 @@ class Helper:
             child.is_reported = True
             for pipe in list(child.pipes):
                 self._copy(child, pipe)
-            if child.treatment.report is not None:
-                self.tell(
-                    "exit",
-                    **child.treatment.report,
-                    status=child.tree.status,
-                    signal=child.tree.fatal_signal,
-                    last_lines=child.last_lines,
-                    time=self.now(),
-                    was_stopped=bool(self._stop or self._inbox.stop_signal),
-                )
+            if (who := child.treatment.report) is not None:
+                self.report_exit(who, child.tree.status, child.tree.fatal_signal, child.last_lines)
 
     def _take_signals(self, seconds: float) -> None:
         """Deal with the signals that Slurm sent to the step."""
@@ -216,7 +224,9 @@ class Helper:
     def _deliver(self, number: int, *, has_arrived: bool = False) -> None:
         if not self._is_echo(number):
             self._delivered[number] = time.monotonic()
-            for child in () if has_arrived else self.children:
+            if has_arrived or (self.rank_tag and signal_tagged(self.rank_tag, number)):
+                return
+            for child in self.children:
                 if number in STOP_SIGNALS or child.treatment.gets_warning_signals:
                     child.tree.forward(number)
 
@@ -242,8 +252,8 @@ class Helper:
         def seconds_left() -> float:
             return self._stop[1] - time.monotonic() if self._stop else 0
 
-        # After Ctrl-C, the commands get their time before what they left behind gets SIGTERM.
-        is_term = self._stop is not None and self._stop[0] == signal.SIGTERM
+        # Unless they got SIGTERM, the commands have their time before what they left gets it.
+        is_term = self._stop is not None and self._stop[0] == signal.SIGTERM and not self.rank_tag
         trees = [child.tree for child in self.children]
         while not is_term and seconds_left() > 0 and any(tree.status is None for tree in trees):
             self._turn(seconds_left())

@@ -26,8 +26,10 @@ class Layout(NamedTuple):
         spares = [spare for spare in self.spares if spare.name != host]
         if old is None or not spares:
             return Layout(self.nodes, tuple(spares))
-        new = next((spare for spare in spares if spare.slots == old.slots), spares[0])
+        wanted = old.slots or 1
+        new = min(spares, key=lambda it: ((it.slots or 1) < wanted, abs((it.slots or 1) - wanted)))
         spares.remove(new)
+        new = replace(new, slots=min(wanted, new.slots or 1))
         return Layout(tuple(new if node is old else node for node in self.nodes), tuple(spares))
 
 

@@ -7,11 +7,11 @@ head's helper, and the helper of the node in question starts MPI's daemon.
 from __future__ import annotations
 
 import os
-import resource
-import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from .. import mpi, ownership
+from ..containers.access import passed_names
 from ..errors import DeadlineError, DistHelpersError, StartError
 from ..hostfile import FORMATS
 from ..job import Job
@@ -20,11 +20,12 @@ from .brief import Brief
 from .channel import Message
 from .child import Treatment
 from .helper import Helper
-from .roles import meet, open_log, settle_in, warnings_reported
+from .role_steps import allow_descriptors, meet, open_log, settle_in, warnings_reported
 from .workplace import Workplace
 
 _VERSION_SECONDS = 100
 _DESCRIPTORS_A_NODE = 8  # mpirun keeps a connection and pipes for each daemon.
+_SETTLE_SECONDS = {"daemon": 10, "rank": 2}  # For mpirun to end by itself, with its own status.
 # A request may be too long to pass through a pipe in one piece.
 _AGENT = """#!/bin/sh
 request=${0%/*}/request.$$
@@ -40,49 +41,39 @@ def run_mpi(helper: Helper) -> None:
     (workplace := Workplace(helper, brief, env)).prepare()
     if brief.container:  # Its root is the user's only choice.
         env |= dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")
-    flavour = _find_flavour(helper, workplace, brief, env) if job.node_rank == 0 else None
+    try:
+        flavour = _find_flavour(helper, workplace, brief, env) if job.node_rank == 0 else None
+    except DistHelpersError as error:  # Only the head looks, but any other would find the same.
+        helper.tell("error", text=str(error), status=error.exit_status, is_blamed=False)
+        return
     with warnings_reported(helper):
         env, peers = meet(helper, job, env)
         env = node_env.fitted(job, env, job.local_world_size or 1)
-    script = workplace.save("rank", _rank_script(job, brief, env))
+    helper.rank_tag = f"{helper.tag}rank"  # mpirun would give its ranks one second to stop.
+    failures = _read_lines(helper, workplace, "failures", partial(_report_failure, helper))
+    script = _rank_script(job, brief, env, helper.rank_tag, failures)
+    env["DISTHELPERS_RANK_SCRIPT"] = workplace.save("rank", script)
     # Under Slurm's variables, MPI would take Slurm's task counts and call srun itself.
-    env = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
-    env["DISTHELPERS_RANK_SCRIPT"] = script
+    without_slurm = ["env", *(f"-u{name}" for name in env if name.startswith("SLURM_"))]
 
     def start_daemon(order: Message) -> None:
         shell = "csh" if " setenv " in order["line"] else "sh"  # It is written for the login shell.
-        report = {"rank": None, "name": "MPI's daemon", "is_secondary": True}
+        report = {"rank": None, "name": "MPI's daemon", "settle": _SETTLE_SECONDS["daemon"]}
         treatment = Treatment(f"[{helper.host}] ", report=report, gets_warning_signals=False)
-        workplace.start([shell, "-c", order["line"]], env, treatment)
+        workplace.start([*without_slurm, shell, "-c", order["line"]], env, treatment)
 
-    if flavour is None:
-        start_daemon(helper.expect("daemon"))
-        helper.wait(lambda: False)
-        return
     helper.handlers["daemon"] = start_daemon
-    _allow_descriptors(_DESCRIPTORS_A_NODE * len(job.nodes))
-    names = {node.name: node.name for node in job.nodes} | {helper.host: os.uname().nodename}
-    hosts = "".join(
-        FORMATS[flavour.hostfile_format](names[n.name], n.slots or 1) for n in job.nodes
-    )
-    agent = _serve_agent(helper, workplace, {listed: name for name, listed in names.items()})
-    setup = mpi.Setup(workplace.save("hosts", hosts), job.world_size or 1, agent, peers[0].address)
-    program, *users_options = brief.details["mpirun"]
-    prefix = brief.output.log_prefix
-    workplace.start(
-        [program, *flavour.options(setup), *users_options, *_RANK_COMMAND],
-        flavour.defaults | env,
-        Treatment(
-            log=open_log(f"{prefix}mpirun.log") if prefix else None,
-            report={"rank": None, "name": os.path.basename(program), "is_blamed": False},
-        ),
-    )
+    if flavour:
+        allow_descriptors(_DESCRIPTORS_A_NODE * len(job.nodes))
+        setup = _set_up(helper, workplace, job, flavour, peers[0].address)
+        program, *users_options = brief.details["mpirun"]
+        log = open_log(f"{brief.output.log_prefix}mpirun.log") if brief.output.log_prefix else None
+        report = {"rank": None, "name": os.path.basename(program), "is_blamed": False}
+        words = [*without_slurm, program, *flavour.options(setup), *users_options, *_RANK_COMMAND]
+        workplace.start(words, flavour.defaults | env, Treatment(log=log, report=report))
+    elif early := helper.take("daemon"):
+        start_daemon(early)
     helper.wait(lambda: False)
-
-
-def _allow_descriptors(more: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + more, hard), hard))
 
 
 def _find_flavour(
@@ -96,48 +87,73 @@ def _find_flavour(
     with open(path, errors="replace") as file:
         version = file.read() or " ".join(child.last_lines)
     if child.tree.status in (126, 127):
-        raise StartError(f"cannot run {program}: {version.strip()}", child.tree.status)
+        where = " in the image" * bool(brief.container)
+        why = version.strip().rpartition(": ")[2]
+        raise StartError(f"cannot run {program}{where}: {why}", child.tree.status)
     return mpi.flavour_of(program, version)
 
 
-def _serve_agent(helper: Helper, workplace: Workplace, nodes: Mapping[str, str]) -> str:
-    """Return the agent's path. ``nodes`` maps the names in the hostfile to Slurm's."""
-    agent, path = workplace.save("agent", _AGENT), os.path.join(workplace.directory, "requests")
-    os.chmod(agent, 0o700)
+def _set_up(
+    helper: Helper, workplace: Workplace, job: Job, flavour: mpi.Flavour, address: str
+) -> mpi.Setup:
+    """Write the hostfile and the agent, and begin to serve the agent's requests."""
+    listed = {node.name: node.name for node in job.nodes} | {helper.host: os.uname().nodename}
+    lines = (FORMATS[flavour.hostfile_format](listed[n.name], n.slots or 1) for n in job.nodes)
+    hostfile, agent = workplace.save("hosts", "".join(lines)), workplace.save("agent", _AGENT)
     if not os.access(agent, os.X_OK):
         raise DistHelpersError(f"{agent} cannot be run; set TMPDIR to a place without noexec")
-    os.mkfifo(path)
+    nodes = {name: node for node, name in listed.items()}
+
+    def forward(request: bytes) -> None:
+        with open(request, "rb") as file:
+            host, *words = os.fsdecode(file.read()).splitlines()
+        if host not in nodes:
+            raise DistHelpersError(f"mpirun asks for {host!r}, which is not one of the nodes")
+        helper.tell("daemon", to=nodes[host], line=" ".join(words))
+
+    _read_lines(helper, workplace, "requests", forward)
+    return mpi.Setup(hostfile, job.world_size or 1, agent, address)
+
+
+def _read_lines(
+    helper: Helper, workplace: Workplace, name: str, take: Callable[[bytes], None]
+) -> str:
+    """Return the path of a new named pipe, whose lines go to ``take``."""
+    path = workplace.make_pipe(name)
     pipe, unread = os.open(path, os.O_RDWR), b""
 
-    def forward_requests() -> None:
+    def read() -> None:
         nonlocal unread
-        *requests, unread = (unread + os.read(pipe, 2**16)).split(b"\n")
-        for request in requests:
-            with open(request, "rb") as file:
-                host, *words = os.fsdecode(file.read()).splitlines()
-            if host not in nodes:
-                raise DistHelpersError(f"mpirun asks for {host!r}, which is not one of the nodes")
-            helper.tell("daemon", to=nodes[host], line=" ".join(words))
+        *lines, unread = (unread + os.read(pipe, 2**16)).split(b"\n")
+        for line in lines:
+            take(line)
 
-    helper.readers[pipe] = forward_requests
-    return agent
+    helper.readers[pipe] = read
+    return path
 
 
-def _rank_script(job: Job, brief: Brief, env: Mapping[str, str]) -> str:
+def _report_failure(helper: Helper, line: bytes) -> None:
+    rank, status = map(int, line.split())
+    helper.report_exit({"rank": rank, "settle": _SETTLE_SECONDS["rank"]}, status)
+
+
+def _rank_script(job: Job, brief: Brief, env: Mapping[str, str], tag: str, failures: str) -> str:
     """Restore what mpirun was not shown or has replaced with the head's, and add the ranks."""
     env = ownership.applied(env, node_env.slurm_variables(job))
-    values = {k: v for k, v in env.items() if k.startswith(("SLURM_", "OMPI_MCA_"))}
-    values |= {"NODE_RANK": str(job.node_rank), "NNODES": str(job.num_nodes)}
-    words = {name: shlex.quote(value) for name, value in values.items() if name.isidentifier()}
-    spellings = dict.fromkeys(flavour.rank_variables for flavour in mpi.FLAVOURS.values())
-    for name, (first, second) in zip(mpi.RANK_VARIABLES, zip(*spellings)):
-        words[name] = f'"${{{first}:-${second}}}"'
-    copies = {"NPROC_PER_NODE": "LOCAL_WORLD_SIZE"}
-    if job.job_id:
-        copies |= {"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK"}
-    words |= {name: words[source] for name, source in copies.items()}
-    exports = "".join(f"export {name}={word}\n" for name, word in words.items())
-    # A shell's `exec` would take a leading "-" for an option.
-    return (
-        f"{exports}exec {'env -- ' * brief.command[0].startswith('-')}{shlex.join(brief.command)}\n"
+    chosen = " ".join(
+        [*brief.details["mpirun"], *(brief.container.variables if brief.container else ())]
     )
+    values = {
+        name: env[name]
+        for name in (passed_names(env, with_masks=False) if brief.container else env)
+        if name.startswith("SLURM_")
+        or (
+            name.startswith("OMPI_MCA_")
+            and ownership.scope_of(env, name)
+            and name.removeprefix("OMPI_MCA_") not in chosen
+        )
+    }
+    values |= {"NODE_RANK": str(job.node_rank), "NNODES": str(job.num_nodes)}
+    copies = {"NPROC_PER_NODE": "LOCAL_WORLD_SIZE"}
+    copies |= {"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK"} if job.job_id else {}
+    return mpi.rank_script(brief.command, values, copies, tag, failures)

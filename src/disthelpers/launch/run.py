@@ -8,16 +8,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from .. import settings
-from ..containers.request import DEFAULT_PULL_TIMEOUT, Container, as_list
-from ..errors import Cancelled, DistHelpersError, InputError
+from ..containers.request import DEFAULT_PULL_TIMEOUT, Container
+from ..errors import Cancelled, DistHelpersError, InputError, warn
 from ..errors import report as say
 from ..hostlists import compress_hostlist
+from ..invocation import as_list, check_command
 from ..ownership import Changes
-from ..process import check_command
 from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
-from ..retry import DEFAULT_GRACE, RetryPolicy
+from ..retry import RetryPolicy
 from . import summary
-from .attempt import Limits, run_attempt
+from .attempt import Limits, default_grace, run_attempt
 from .brief import Output, make_brief
 from .channel import STDERR, STDOUT
 from .exports import fabric_exports, surroundings
@@ -101,7 +101,7 @@ def dist_run(
         if dry_run:
             choices = {
                 "command": shlex.join(words),
-                "for": shlex.join(mpirun) if mpirun else framework,
+                **({"mpirun": shlex.join(mpirun)} if mpirun else {"for": framework}),
                 "container": enclosure and enclosure.image,
                 "fabric": exported[settings.LOADED_FABRIC],
             }
@@ -111,12 +111,15 @@ def dist_run(
         if report is not None:
             summary.prepare_report(os.fspath(report))
         shown = None if show_ranks is None else list(show_ranks)
+        if shown and min(shown) >= sum(node.slots or 1 for node in layout.nodes):
+            warn(f"there is no rank {min(shown)}, so no output will be shown")
         output = Output(label, shown, None, stall_timeout and stall_timeout / 20)
         attempts: list[Attempt] = []
         unfit: list[str] = []
         if check or check_commands:
+            programs = [words[0], *(mpirun or ())[:1]]
             lines = as_list("check_commands", check_commands)
-            layout, unfit, refusal = _checked(pad, layout, exported, words, enclosure, lines)
+            layout, unfit, refusal = _checked(pad, layout, exported, programs, enclosure, lines)
             if refusal:
                 return _conclude(pad, refusal, words, report)
 
@@ -131,7 +134,7 @@ def dist_run(
                 layout.nodes,
                 pad.env,
                 exported=exported | {settings.ATTEMPT: str(number)},
-                grace=DEFAULT_GRACE if grace is None else grace,
+                grace=default_grace(pad, enclosure) if grace is None else grace,
                 output=output._replace(log_prefix=log_prefix),
                 container=enclosure,
                 framework=framework,
@@ -155,7 +158,7 @@ def _checked(
     pad: Launchpad,
     layout: Layout,
     exported: Changes,
-    command: Sequence[str],
+    programs: Sequence[str],
     container: Container | None,
     lines: Sequence[str],
 ) -> tuple[Layout, list[str], RunResult | None]:
@@ -167,12 +170,13 @@ def _checked(
             pad,
             (*layout.nodes, *layout.spares),
             exported,
-            command=() if container else command,
-            paths=container.needed_paths if container else (),
+            programs=programs,
+            container=container,
             commands=lines,
             timeout=pad.start_timeout,
         )
     except Cancelled as error:
+        say(str(error))
         status = error.exit_status
         return layout, [], RunResult(status, "cancelled", Failure(str(error), status))
     pad.console.write(STDERR, diagnosis.as_text(STDERR).encode(errors="backslashreplace"))
@@ -207,14 +211,17 @@ def _conclude(
 
 
 def _replaced(layout: Layout, host: str) -> Layout:
-    new = layout.without(host)
-    say(f"{new.hosts[layout.hosts.index(host)]} replaces {host}")
+    new, index = layout.without(host), layout.hosts.index(host)
+    say(f"{new.hosts[index]} replaces {host}")
+    if (slots := new.nodes[index].slots) != layout.nodes[index].slots:
+        warn(f"{new.hosts[index]} has only {slots} slot(s), so there are fewer ranks now")
     return new
 
 
 def _is_final(last: Attempt, layout: Layout) -> bool:
+    can_move = layout.spares and last.failure and last.failure.host
     is_mistake = last.outcome == "not-started" and last.status in _USERS_MISTAKES
-    return last.outcome in _FINAL_OUTCOMES or (is_mistake and not layout.spares)
+    return last.outcome in _FINAL_OUTCOMES or (is_mistake and not can_move)
 
 
 def _result(

@@ -27,7 +27,8 @@ class Workplace:
 
     def __init__(self, helper: Helper, brief: Brief, env: Mapping[str, str]) -> None:
         self.name = f"disthelpers-{brief.id}-{helper.host}"
-        self.directory = os.path.join(_temporary_directory(env), self.name)
+        self._private = os.path.join(_temporary_directory(env), self.name)
+        self.directory = f"{self._private}/files"  # Open to whichever user a container runs as.
         self._helper, self._brief, self._env = helper, brief, env
         self._runtime: Runtime | None = None
         self._has_directory = False
@@ -59,9 +60,16 @@ class Workplace:
         try:
             with open(f"{path}.new", "wb") as file:
                 file.write(os.fsencode(text))
+                os.fchmod(file.fileno(), 0o777)
             os.replace(f"{path}.new", path)  # An earlier command may be reading it.
         except OSError as error:
             raise DistHelpersError(f"cannot write {path}: {error.strerror}") from None
+        return path
+
+    def make_pipe(self, name: str) -> str:
+        self._make_directory()
+        os.mkfifo(path := os.path.join(self.directory, name))
+        os.chmod(path, 0o666)
         return path
 
     def start(self, command: Sequence[str], env: Mapping[str, str], treatment: Treatment) -> Child:
@@ -88,10 +96,10 @@ class Workplace:
                 )
         except (OSError, subprocess.TimeoutExpired) as error:
             warn(f"{self._helper.host}: cannot remove the containers {self.name}*: {error}")
-        if os.path.isdir(self.directory):
+        if os.path.isdir(self._private):
             import shutil  # Slow to import.
 
-            shutil.rmtree(self.directory, ignore_errors=True)
+            shutil.rmtree(self._private, ignore_errors=True)
 
     def _choose_runtime(self) -> Runtime:
         from ..containers.access import read_access
@@ -112,7 +120,9 @@ class Workplace:
     def _make_directory(self) -> None:
         try:
             if not self._has_directory:
-                os.mkdir(self.directory, 0o700)
+                os.mkdir(self._private, 0o700)
+                os.mkdir(self.directory)
+                os.chmod(self.directory, 0o777)
         except OSError as error:
             raise DistHelpersError(f"cannot make {self.directory}: {error.strerror}") from None
         self._has_directory = True

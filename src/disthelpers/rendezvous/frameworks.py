@@ -15,8 +15,10 @@ from .scope import Scope
 
 DEFAULT_FRAMEWORK = "torch"
 
-_PET_NAMES = "NNODES NPROC_PER_NODE NODE_RANK MASTER_ADDR MASTER_PORT RDZV_BACKEND RDZV_ENDPOINT"
-_PET_NAMES += " RDZV_ID RDZV_CONF"
+TORCHRUN_VARIABLES = (
+    *("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
+    *("PET_RDZV_BACKEND", "PET_RDZV_ENDPOINT", "PET_RDZV_ID", "PET_RDZV_CONF"),
+)
 
 
 class Peer(NamedTuple):
@@ -113,11 +115,12 @@ def _torchrun_defaults(place: Place, *, is_wanted: bool) -> Changes:
         values |= {"NNODES": job.num_nodes, "RDZV_BACKEND": "c10d", "RDZV_CONF": "is_host=1"}
         values |= {"RDZV_ENDPOINT": _master(env), "RDZV_ID": job.job_id or "local"}
     changes: Changes = {}
-    for name in _PET_NAMES.split():
-        if is_wanted and name in values and not ownership.users_value(env, f"PET_{name}"):
-            changes |= ownership.claim(f"PET_{name}", str(values[name]), "torchrun")
+    for name in TORCHRUN_VARIABLES:
+        value = values.get(name.removeprefix("PET_"))
+        if is_wanted and value is not None and not ownership.users_value(env, name):
+            changes |= ownership.claim(name, str(value), "torchrun")
         else:
-            changes |= ownership.release(env, f"PET_{name}")
+            changes |= ownership.release(env, name)
     return changes
 
 
