@@ -1,11 +1,15 @@
 import io
 import json
+import os
+import pty
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from dotenv import dotenv_values
-from harness import BIN, cli, run
+from harness import BIN, cli, run, wait_for_line
 from hypothesis import given
 from strategies import awkward_text
 
@@ -57,3 +61,28 @@ def test_every_public_name_exists_and_is_documented():
     for name in disthelpers.__all__:
         assert getattr(disthelpers, name).__doc__
     assert not hasattr(disthelpers, "nonsense")
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+@pytest.mark.parametrize(
+    ("line", "completed"), [("doc", "doctor"), ("run --stal", "--stall-timeout")]
+)
+def test_tab_completes_in_a_terminal(shell, line, completed):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    start = {"bash": ["--norc"], "zsh": ["-f"]}[shell]
+    setup = "autoload -U compinit; compinit -Du; " * (shell == "zsh")
+    setup += 'eval "$(disthelpers completion)"; disthelpers() { echo "$@" >typed; }; echo >ready\n'
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    env = {"PATH": os.environ["PATH"], "HOME": os.getcwd(), "TERM": "xterm"}
+    with subprocess.Popen(["setsid", "-c", shell, *start, "-i"], env=env, **streams) as process:
+        try:
+            os.write(ours, setup.encode())
+            wait_for_line("ready")
+            os.write(ours, f"disthelpers {line}\t\n".encode())
+            assert wait_for_line("typed").split()[-1] == completed
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)

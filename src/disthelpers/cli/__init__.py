@@ -10,6 +10,7 @@ import argparse
 import io
 import os
 import sys
+from types import ModuleType
 
 from .. import __version__
 from ..errors import DistHelpersError, report
@@ -30,6 +31,7 @@ COMMANDS = {
     "fabric": "print the fabric variables for this node",
     "container-args": "print the options that a container needs",
     "retry": "run a command again when it fails",
+    "completion": "print the tab completion for bash and zsh",
 }
 _INTERNAL_COMMANDS = ["_endpoint", "_helper"]
 _DEPENDENCIES = ("hostlist", "netifaces", "tenacity")
@@ -65,6 +67,13 @@ def run(argv: list[str]) -> int:
         return 1
 
 
+def subcommand(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
+    module = __import__(f"{__name__}.{name.replace('-', '_')}", fromlist=["run"])
+    parser = _parser(f"disthelpers {name}", module.__doc__)
+    module.configure(parser)
+    return module, parser
+
+
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in (*COMMANDS, *_INTERNAL_COMMANDS):
         listing = "".join(f"\n  {name:<16}{summary}" for name, summary in COMMANDS.items())
@@ -72,9 +81,7 @@ def _dispatch(argv: list[str]) -> int:
         parser.add_argument("--version", action="version", version=f"disthelpers {__version__}")
         parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
         parser.parse_args(argv[:1])
-    module = __import__(f"{__name__}.{argv[0].replace('-', '_')}", fromlist=["run"])
-    parser = _parser(f"disthelpers {argv[0]}", module.__doc__)
-    module.configure(parser)
+    module, parser = subcommand(argv[0])
     # Options may stand between presets. That parser cannot take a trailing command.
     parse = parser.parse_intermixed_args if argv[0] == "fabric" else parser.parse_args
     return int(module.run(parse(argv[1:])) or 0)
