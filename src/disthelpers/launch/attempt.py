@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from .. import slurm_conf
@@ -59,7 +59,12 @@ def run_attempt(
                 crew.tell("start", endpoints=list(filter(None, endpoints)))
                 ending = _watch(crew, pad, processes, limits)
             if any(loss.is_at_start for loss in crew.lost.values()):
-                _hear_the_others(crew)
+                # If the others cannot start either, the fault is not the first node's.
+                _linger(crew, lambda: len(crew.lost) == len(hosts))
+            elif not _verdict(crew, pad, limits, ending):
+                _linger(
+                    crew, lambda: crew.is_idle
+                )  # MPI's daemons and containers are still ending.
             end_crew(crew, pad, brief, limits.grace)
     pad.flush()
     outcome, failure = _verdict(crew, pad, limits, ending) or ("succeeded", None)
@@ -106,10 +111,9 @@ def _verdict(crew: Crew, pad: Launchpad, limits: Limits, ending: Ending | None) 
     return interruption(crew, pad) or cause or ending
 
 
-def _hear_the_others(crew: Crew) -> None:
-    """If they cannot start either, the fault is not the first node's."""
+def _linger(crew: Crew, is_over: Callable[[], bool]) -> None:
     seconds_left = countdown(_SETTLE_SECONDS)
-    while len(crew.lost) < len(crew.hosts) and not crew.is_aborted and seconds_left() > 0:
+    while not is_over() and not crew.is_aborted and seconds_left() > 0:
         crew.turn(seconds_left())
 
 

@@ -18,7 +18,7 @@ from ..job import Job
 from . import node_env
 from .brief import Brief
 from .channel import Message
-from .child import Treatment
+from .child import Child, Treatment
 from .helper import Helper
 from .role_steps import allow_descriptors, meet, open_log, settle_in, warnings_reported
 from .workplace import Workplace
@@ -55,12 +55,15 @@ def run_mpi(helper: Helper) -> None:
     env["DISTHELPERS_RANK_SCRIPT"] = workplace.save("rank", script)
     # Under Slurm's variables, MPI would take Slurm's task counts and call srun itself.
     without_slurm = ["env", *(f"-u{name}" for name in env if name.startswith("SLURM_"))]
+    started: list[Child] = []
 
     def start_daemon(order: Message) -> None:
         shell = "csh" if " setenv " in order["line"] else "sh"  # It is written for the login shell.
         report = {"rank": None, "name": "MPI's daemon", "settle": _SETTLE_SECONDS["daemon"]}
         treatment = Treatment(f"[{helper.host}] ", report=report, gets_warning_signals=False)
-        workplace.start([*without_slurm, shell, "-c", order["line"]], env, treatment)
+        started.append(
+            workplace.start([*without_slurm, shell, "-c", order["line"]], env, treatment)
+        )
 
     helper.handlers["daemon"] = start_daemon
     if flavour:
@@ -70,10 +73,11 @@ def run_mpi(helper: Helper) -> None:
         log = open_log(f"{brief.output.log_prefix}mpirun.log") if brief.output.log_prefix else None
         report = {"rank": None, "name": os.path.basename(program), "is_blamed": False}
         words = [*without_slurm, program, *flavour.options(setup), *users_options, *_RANK_COMMAND]
-        workplace.start(words, flavour.defaults | env, Treatment(log=log, report=report))
+        treatment = Treatment(log=log, report=report)
+        started.append(workplace.start(words, flavour.defaults | env, treatment))
     elif early := helper.take("daemon"):
         start_daemon(early)
-    helper.wait(lambda: False)
+    helper.wait(lambda: started and all(child.is_reported for child in started))
 
 
 def _find_flavour(
