@@ -67,6 +67,11 @@ def wait_for_line(path):
     return text_of(path).strip()
 
 
+def await_ranks(count, name="up{}.1"):
+    """Return the words of the line that each rank writes to its file."""
+    return [wait_for_line(name.format(rank)).split() for rank in range(count)]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from . import network, settings
 from .job import Job
+from .job.model import another_node
 from .slurm_conf import configured_address
 
 
@@ -19,7 +20,7 @@ def address_toward_job(
 ) -> network.Address | None:
     """Choose among this host's addresses the one that leads to the head and the other nodes."""
     master = routable_addresses(env.get("MASTER_ADDR"))
-    other = next((node.name for node in job.nodes if node.name != job.node_name), None)
+    other = another_node(job)
     return network.choose_address(
         addresses,
         named=master + network.resolve(os.uname().nodename),

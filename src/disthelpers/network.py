@@ -65,6 +65,12 @@ def is_host_only(address: Address) -> bool:
     return address.interface.startswith(_HOST_ONLY_PREFIXES) and not address.has_default_route
 
 
+def down_interfaces(addresses: Sequence[Address]) -> list[str]:
+    """Return those that have an address and might have led to other nodes."""
+    down = (a.interface for a in addresses if not a.is_up and not is_host_only(a))
+    return list(dict.fromkeys(down))
+
+
 def choose_address(
     addresses: Sequence[Address], *, named: Sequence[str], peers: Sequence[str], wanted: str = ""
 ) -> Address | None:

@@ -82,7 +82,7 @@ class ProcessTree:
 def _topmost_handlers(root: int, number: int) -> list[int]:
     if procfs.handles_signal(root, number):
         return [root]
-    living = {pid: ids for pid in procfs.all_pids() if (ids := procfs.parent_and_session(pid))}
+    living = procfs.living_processes()
     handlers, level = [], {root}
     while level := {pid for pid, (parent, _) in living.items() if parent in level}:
         handlers += [pid for pid in level if procfs.handles_signal(pid, number)]
@@ -160,7 +160,7 @@ def _stop(
 
 
 def _members(sessions: set[int], tags: set[str], known: set[int]) -> set[int]:
-    living = {pid: ids for pid in procfs.all_pids() if (ids := procfs.parent_and_session(pid))}
+    living = procfs.living_processes()
     found = {pid for pid, (_, session) in living.items() if session in sessions}
     if not tags:
         return found

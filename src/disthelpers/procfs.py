@@ -48,5 +48,7 @@ def lineage() -> Iterator[tuple[int, int]]:
         pid = ids[0]
 
 
-def all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+def living_processes() -> dict[int, tuple[int, int]]:
+    """Return each process's parent and session."""
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return {pid: ids for pid in pids if (ids := parent_and_session(pid))}

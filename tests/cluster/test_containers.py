@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cluster.images import RUNTIMES
 from cluster.outputs import SHOW, SOURCE, column, ranks, the_same
-from harness import cli, in_shell, run, text_of, wait_for_line
+from harness import await_ranks, cli, in_shell, run, text_of, wait_for_line
 
 AWKWARD = "a,b=\"c\" 'd' $(false) $HOME `e`"
 
@@ -68,8 +68,7 @@ def test_signals_arrive_and_scancel_leaves_nothing(cluster, image):
         echo >up$RANK; while :; do sleep 600 & wait; done"""
     )
     job = cluster.submit("-N2", SOURCE + f"dist_run --container {image} -- sh rank")
-    for rank in range(2):
-        wait_for_line(f"up{rank}")
+    await_ranks(2, "up{}")
     cluster.run("scancel", "--batch", "--signal=USR1", job)
     assert [wait_for_line(f"got{rank}") for rank in range(2)] == ["USR1"] * 2
     cluster.run("scancel", job)
@@ -81,8 +80,7 @@ def test_a_killed_helpers_container_is_removed(cluster, image):
     Path("rank").write_text("echo >up$RANK; sleep 600")
     script = f"dist_run --grace 1 --report report --container {image} -- sh rank"
     job = cluster.submit("-N2", SOURCE + script)
-    for rank in range(2):
-        wait_for_line(f"up{rank}")
+    await_ranks(2, "up{}")
     cluster.kill_helper("gpu2")
     cluster.wait(job, status=1)
     assert json.loads(text_of("report"))["exclude"] == ["gpu2"]

@@ -10,6 +10,7 @@ import pytest
 from cluster.outputs import SOURCE, expected_sums, sums
 from harness import text_of, wait_for_line
 from machines import dgx_a100, dgx_h100
+from sysfs_tree import Tree
 
 ALL = ["gpu1", "gpu2", "gpu10", "gpu11"]
 ON_IB = "export DISTHELPERS_INTERFACE=ib0\n"  # Slurm goes on using eth0.
@@ -70,16 +71,21 @@ def test_a_link_that_is_down(cluster, node):
         assert named(doctor(cluster, status=0)) == {"interface": {node}}
 
 
-def test_slurms_own_link_is_down(cluster, node):
+def doctor_after(cluster, fault, options=""):
+    """Return the report of a job that had started before the fault, which would prevent that."""
     os.mkfifo("go")
-    script = "echo >up; read _ <go; dist_doctor --timeout 8 --json >report; echo $? >done"
+    script = f"echo >up; read _ <go; dist_doctor {options} --json >report; echo $? >done"
     job = cluster.submit("-N4", f"{SOURCE}set +e; {script}")
     wait_for_line("up")
-    with cluster.link_down(node):
+    with fault:
         Path("go").write_text("\n")
         assert wait_for_line("done") == "1"
     cluster.wait(job)
-    assert_fails(json.loads(text_of("report")), "answer", node)
+    return json.loads(text_of("report"))
+
+
+def test_slurms_own_link_is_down(cluster, node):
+    assert_fails(doctor_after(cluster, cluster.link_down(node), "--timeout 8"), "answer", node)
 
 
 @pytest.mark.parametrize("rule", ["input iifname ib0", "output oifname ib0 tcp flags == syn"])
@@ -132,15 +138,7 @@ def test_a_full_dev_shm(cluster, node):
 
 
 def test_a_stopped_slurmd(cluster, node):
-    os.mkfifo("go")
-    script = "echo >up; read _ <go; dist_doctor --json >report; echo $? >done"
-    job = cluster.submit("-N4", f"{SOURCE}set +e; {script}")
-    wait_for_line("up")
-    with cluster.slurmd_stopped(node):
-        Path("go").write_text("\n")
-        assert wait_for_line("done") == "1"
-    cluster.wait(job)
-    assert_fails(json.loads(text_of("report")), "answer", node)
+    assert_fails(doctor_after(cluster, cluster.slurmd_stopped(node)), "answer", node)
 
 
 def test_a_different_adapter_tree(cluster, node, tmp_path):
@@ -151,6 +149,20 @@ def test_a_different_adapter_tree(cluster, node, tmp_path):
         report = doctor(cluster)
     assert (named(report)["adapters"], report["exclude"]) == ({node}, [node])
     assert "at 200 Gb/s, where the others have 8 x InfiniBand at 400 Gb/s" in json.dumps(report)
+
+
+def test_a_missing_gpu(cluster, node, tmp_path):
+    with ExitStack() as stack:
+        for host in ALL:
+            tree = Tree(tmp_path / host)
+            for index in range(1 if host == node else 2):
+                tree.gpu(f"0{index + 1}:00.0")
+            stack.enter_context(cluster.hardware(host, tree))
+        assert_fails(doctor(cluster, job="-N4 --gpus-per-node=2 -c2"), "gpus", node)
+
+
+def test_too_few_cores(cluster):
+    assert named(doctor(cluster, job="-N4 --gpus=7", status=0)) == {"cores": {"gpu1"}}
 
 
 @pytest.mark.parametrize(

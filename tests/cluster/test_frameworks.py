@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from cluster.outputs import SHOW, SOURCE, column, expected_sums, objects, ranks, sums, the_same
-from harness import wait_for_line
+from harness import await_ranks
 
 pytestmark = pytest.mark.framework
 
@@ -42,8 +42,7 @@ def test_plain_srun_torchrun_joins_all_nodes(cluster):
 def test_a_warning_signal_reaches_torchruns_workers(cluster):
     Path("rank").write_text("trap 'kill $!; exit 0' USR1; sleep 600 & echo >up$RANK; wait; exit 1")
     job = cluster.submit("-N1 --gpus=2", SOURCE + "dist_run torchrun --no-python sh rank")
-    for rank in range(2):
-        wait_for_line(f"up{rank}")
+    await_ranks(2, "up{}")
     cluster.run("scancel", "--batch", "--signal=USR1", job)
     cluster.wait(job)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from cluster.outputs import SHOW, SOURCE, column, expected_sums, ranks, sums, the_same
-from harness import ROOT, cli, text_of, wait_for_line
+from harness import ROOT, await_ranks, cli, text_of, wait_for_line
 from machines import dgx_a100
 
 LIBRARIES = {  # For mpi4py's wheel, which loads any of them.
@@ -78,12 +78,11 @@ def test_a_rank_that_fails_outside_mpi_ends_the_others(cluster, dist_mpirun):
 
 def test_ranks_get_one_sigterm_and_the_time_to_save(cluster, dist_mpirun):
     Path("rank").write_text(
-        """trap 'echo TERM >>got$RANK; sleep 2; echo saved; exit' TERM
+        """trap 'echo TERM >>got$RANK; sleep $((2 + 2 * RANK)); echo saved; exit 0' TERM
         sleep 600 & echo >up$RANK; wait"""
     )
     job = cluster.submit("-N2", dist_mpirun + "sh rank")
-    for rank in range(2):
-        wait_for_line(f"up{rank}")
+    await_ranks(2, "up{}")
     cluster.run("scancel", "--batch", "--signal=TERM", job)
     assert cluster.wait(job, status=None).output.count("saved") == 2
     assert [text_of(f"got{rank}") for rank in range(2)] == ["TERM\n"] * 2
@@ -100,8 +99,7 @@ def test_a_warning_signal_and_scancel(cluster, dist_mpirun):
         "trap 'echo USR1 >>got$RANK' USR1; sleep 600 & echo >up$RANK; while :; do wait; done"
     )
     job = cluster.submit("-N2", dist_mpirun + "sh rank")
-    for rank in range(2):
-        wait_for_line(f"up{rank}")
+    await_ranks(2, "up{}")
     cluster.run("scancel", "--batch", "--signal=USR1", job)
     assert [wait_for_line(f"got{rank}") for rank in range(2)] == ["USR1"] * 2
     cluster.run("scancel", job)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cluster.outputs import SOURCE, expected_sums, sums
-from harness import text_of, wait_for_line, wait_until
+from harness import await_ranks, text_of, wait_for_line, wait_until
 from machines import dgx_a100
 
 RUN = SOURCE + "dist_run --report report.json "
@@ -24,10 +24,6 @@ def worker(script):
         f"done\n{script}\n"
     )
     return " -- sh worker"
-
-
-def await_ranks(count, name="up{}.1"):
-    return [wait_for_line(name.format(rank)).split() for rank in range(count)]
 
 
 def report():

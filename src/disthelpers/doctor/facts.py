@@ -19,6 +19,7 @@ from ..hardware.gpus import masked_gpus, stacked_masks
 from ..hardware.machine import Machine
 from ..hardware.sysfs import read
 from ..job import Job
+from ..job.model import another_node
 from ..rendezvous.head import head_address
 from ..rendezvous.master import users_master
 
@@ -56,8 +57,8 @@ class Facts(NamedTuple):
 
 def interface_facts(job: Job, env: Mapping[str, str]) -> Facts:
     local = network.local_addresses()
-    down = sorted({a.interface for a in local if not a.is_up and not network.is_host_only(a)})
-    peer = next((node.name for node in job.nodes if node.name != job.node_name), None)
+    down = sorted(network.down_interfaces(local))
+    peer = another_node(job)
     try:
         ip = head_address(env, peer)
     except DistHelpersError as error:

@@ -66,6 +66,11 @@ def learn_nodes(job: Job, nodes: Sequence[Node], *, names: str, slots: str, gpus
     return replace(job, sources={**job.sources, "slots": slots, "gpus": gpus})
 
 
+def another_node(job: Job) -> str | None:
+    """Return the name of a node other than this one, if the job is known to have any."""
+    return next((node.name for node in job.nodes if node.name != job.node_name), None)
+
+
 def known_nodes(job: Job) -> tuple[Node, ...]:
     """Return the nodes for a caller that cannot do without them."""
     if job.nodes:

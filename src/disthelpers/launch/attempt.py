@@ -62,9 +62,8 @@ def run_attempt(
                 # If the others cannot start either, the fault is not the first node's.
                 _linger(crew, lambda: len(crew.lost) == len(hosts))
             elif not _verdict(crew, pad, limits, ending):
-                _linger(
-                    crew, lambda: crew.is_idle
-                )  # MPI's daemons and containers are still ending.
+                # MPI's daemons and containers are still ending.
+                _linger(crew, lambda: crew.is_idle)
             end_crew(crew, pad, brief, limits.grace)
     pad.flush()
     outcome, failure = _verdict(crew, pad, limits, ending) or ("succeeded", None)

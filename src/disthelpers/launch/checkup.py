@@ -84,9 +84,7 @@ def _silent(
     pad: Launchpad, crew: Crew, facts: Mapping[str, Facts]
 ) -> Iterator[tuple[str, Problem]]:
     here = pad.job.node_name
-    down = [
-        a.interface for a in network.local_addresses() if not (a.is_up or network.is_host_only(a))
-    ]
+    down = network.down_interfaces(network.local_addresses())
     if not facts and here in crew.hosts and down:  # Then srun could reach nobody.
         text = f"no node answers, and {down[0]} is down here"
         yield str(here), Problem(FAILURE, text, "bring the link up")

@@ -86,10 +86,6 @@ class Helper:
         self.wait(lambda: kind in self._orders)
         return self._orders.pop(kind)
 
-    def take(self, kind: str) -> Message | None:
-        """Return an order if it has come already."""
-        return self._orders.pop(kind, None)
-
     def report_exit(
         self,
         who: Mapping[str, object],

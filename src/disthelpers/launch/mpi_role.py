@@ -65,8 +65,8 @@ def run_mpi(helper: Helper) -> None:
             workplace.start([*without_slurm, shell, "-c", order["line"]], env, treatment)
         )
 
-    helper.handlers["daemon"] = start_daemon
     if flavour:
+        helper.handlers["daemon"] = start_daemon  # mpirun may take its own host for a remote one.
         allow_descriptors(_DESCRIPTORS_A_NODE * len(job.nodes))
         setup = _set_up(helper, workplace, job, flavour, peers[0].address)
         program, *users_options = brief.details["mpirun"]
@@ -75,9 +75,9 @@ def run_mpi(helper: Helper) -> None:
         words = [*without_slurm, program, *flavour.options(setup), *users_options, *_RANK_COMMAND]
         treatment = Treatment(log=log, report=report)
         started.append(workplace.start(words, flavour.defaults | env, treatment))
-    elif early := helper.take("daemon"):
-        start_daemon(early)
-    helper.wait(lambda: started and all(child.is_reported for child in started))
+    else:
+        start_daemon(helper.expect("daemon"))
+    helper.wait(lambda: all(child.is_reported for child in started))
 
 
 def _find_flavour(

@@ -11,6 +11,7 @@ from ..addresses import node_addresses
 from ..errors import DeadlineError, DistHelpersError
 from ..interpreter import own_command, own_environment
 from ..job import Job
+from ..job.model import another_node
 from ..ports import get_unused_port
 
 _PROBE_TIMEOUT = 60
@@ -45,7 +46,7 @@ def own_endpoint(job: Job, env: Mapping[str, str]) -> tuple[str, int]:
     """Return an address of this node that the job's others can reach, and a free port."""
     if job.scheduler == "local" and job.num_nodes == 1 and not env.get(settings.INTERFACE):
         return network.LOOPBACK, get_unused_port()
-    peer = next((node.name for node in job.nodes if node.name != job.node_name), None)
+    peer = another_node(job)
     return head_address(env, peer), get_unused_port()
 
 
