@@ -121,11 +121,15 @@ def stop_tagged(tag: str, grace: float) -> None:
 
 def signal_tagged(tag: str, number: int) -> bool:
     """Signal trees that others started, as `ProcessTree.forward` would. Say if there were any."""
-    members = _members(set(), {tag}, set())
-    targets = list(members)
-    if number not in STOP_SIGNALS:
-        roots = (p for p in members if (procfs.parent_and_session(p) or [0])[0] not in members)
-        targets = [pid for root in roots for pid in _topmost_handlers(root, number) or [root]]
+    members, living = _members(set(), {tag}, set()), procfs.living_processes()
+    parents = {pid: living[pid][0] for pid in members if pid in living}
+    targets = level = [pid for pid, parent in parents.items() if parent not in parents]
+    if number in STOP_SIGNALS:
+        # Parents first: one that waits for its child would exit before its own handler ran.
+        while level := [pid for pid, parent in parents.items() if parent in level]:
+            targets = targets + level
+    else:
+        targets = [pid for root in targets for pid in _topmost_handlers(root, number) or [root]]
     for pid in targets:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

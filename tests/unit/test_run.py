@@ -9,9 +9,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEADLINE, ROOT, cli, in_shell, is_running, run, text_of, wait_for_line
+from harness import (
+    BIN,
+    DEADLINE,
+    ROOT,
+    await_ranks,
+    cli,
+    in_shell,
+    is_running,
+    run,
+    text_of,
+    wait_for_line,
+)
 
 from disthelpers import DistHelpersError, dist_each, dist_run
+from disthelpers.process import signal_tagged
 
 HOST = os.uname().nodename
 AWAIT = 'await() { until [ -s "$1" ]; do sleep 0.01; done; }; '
@@ -288,3 +300,15 @@ def test_each_reports_a_cancel_between_two_tries():
         assert b"retrying" in process.stderr.readline()
         process.terminate()
         assert process.wait(DEADLINE) == 143
+
+
+def test_tagged_processes_are_signalled_parents_first(monkeypatch):
+    tag, kill, order = os.urandom(8).hex(), os.kill, []
+    monkeypatch.setattr(os, "kill", lambda pid, number: (order.append(pid), kill(pid, number)))
+    Path("nest").write_text(
+        "echo $$ >up$1.1; [ $1 = 11 ] && exec sleep 600; sh nest $(($1 + 1)); :"
+    )
+    with subprocess.Popen(["sh", "nest", "0"], env={**os.environ, "DISTHELPERS_TREE": tag}):
+        pids = [int(pid) for (pid,) in await_ranks(12)]
+        assert signal_tagged(tag, signal.SIGTERM)
+    assert order == pids
