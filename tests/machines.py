@@ -83,6 +83,28 @@ def azure_vm(root):
     return tree
 
 
+def gb200_roce(root):
+    """No adapter is on a GPU's switch, and the two BlueFields are as fast as the others."""
+    tree = Tree(root, "GB200 NVL")
+    for index in range(4):
+        tree.gpu(f"1{index}:00.0", switch=f"1{index}")
+        tree.adapter(f"roce{index}", f"2{index}:00.0", "Ethernet 400", model="MT4129")
+    for index in (6, 7):
+        function = tree.adapter(f"roce{index}", f"2{index}:00.0", "Ethernet 400", model="MT41692")
+        tree.interface(f"roce{index}", f"000{index}000A", index == 6, function)
+    return tree
+
+
+def b200_vm(root):
+    tree = new_tree(root, "KVM")
+    for index in range(8):
+        tree.gpu(f"1{index}:00.0")
+        tree.adapter(f"mlx5_{index}", f"2{index}:00.0", "InfiniBand 400")
+    for index in range(4):  # These manage NVLink.
+        tree.adapter(f"mlx5_{8 + index}", f"3{index}:00.0", "InfiniBand 100")
+    return tree
+
+
 def mi300x(root):
     tree = new_tree(root, "AS -8125GS-TNMR2")
     for index, bus in enumerate(["07", "10", "19", "64", "9a", "aa", "ba", "da"]):
@@ -98,6 +120,26 @@ def slingshot_node(root):
     for index, bus in enumerate(["c5", "cd", "d5", "dd"]):
         tree.cassini(index, f"{bus}:00.0")
         tree.gpu(f"{bus}:01.0", "amd")
+    return tree
+
+
+def lumi_like(root, cores=2):
+    """The GPUs' order is not that of their NUMA nodes."""
+    tree = new_tree(root, "HPE_CRAY_EX235A")
+    tree.processors(numa_nodes=4, cores=cores)
+    for bus, numa in zip(
+        ["c1", "c6", "c9", "ce", "d1", "d6", "d9", "de"], [3, 3, 1, 1, 0, 0, 2, 2]
+    ):
+        tree.gpu(f"{bus}:00.0", "amd", numa=numa)
+    return tree
+
+
+def aurora_like(root):
+    tree = new_tree(root, "HPE_CRAY_EX", "nmn0")
+    for index in range(6):
+        tree.gpu(f"1{index}:00.0", "intel", numa=index // 3, tiles=2)
+    tree.cassini(0, "c5:00.0")
+    tree.pci("6b:00.0", "0x8086", "0x0b4000")  # The processor's QuickAssist is no GPU.
     return tree
 
 
@@ -119,4 +161,4 @@ def laptop(root):
 
 
 ALL = [dgx_a100, dgx_h100, roce_node, dead_ports, p4d, p5, p6_b200, azure_vm, mi300x]
-ALL += [slingshot_node, hygon_node, laptop]
+ALL += [gb200_roce, b200_vm, aurora_like, slingshot_node, hygon_node, laptop]

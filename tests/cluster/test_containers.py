@@ -26,7 +26,7 @@ def image(store, runtime):
 
 def test_ranks_get_their_variables_whatever_the_image_sets(cluster, image):
     Path("rank").write_text(
-        f"""! command -v python3 && test "$NCCL_SOCKET_IFNAME $OWN" = '=eth0 images' || exit 9
+        f"""! command -v python3 && test "$NCCL_SOCKET_IFNAME $OWN" = '=ib0 images' || exit 9
         echo $RANK >/dev/shm/probe$RANK; {SHOW}"""
     )
     script = f"""dist_run --no-label --container {image} -- sh rank

@@ -61,6 +61,7 @@ def test_site_values_reach_nodes_that_lack_the_file(cluster):
 def test_the_interface_setting_is_spelled_for_each_library(cluster):
     names = "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME OMPI_MCA_btl_tcp_if_include"
     script = f"{SOURCE}load_fabric_env; init_dist_env; printenv {names}"
-    assert cluster.sbatch("-N2", script).output == "=eth0\neth0\neth0\n"
-    env = {"DISTHELPERS_INTERFACE": "ib0"}
-    assert cluster.sbatch("-N2", script, env=env).output == "=ib0\nib0\nib0\n"
+    assert cluster.sbatch("-N2", script).output == "=ib0\neth0\neth0,ib0\n"
+    for name in ("eth0", "ib0"):
+        env = {"DISTHELPERS_INTERFACE": name}
+        assert cluster.sbatch("-N2", script, env=env).output == f"={name}\n{name}\n{name}\n"

@@ -61,14 +61,14 @@ def test_nvidia_gpus(tmp_path, runtime, env, expected):
 def test_amd_hygon_and_slingshot_devices(tmp_path):
     amd, hygon, cray = (it(tmp_path / it.__name__) for it in (mi300x, hygon_node, slingshot_node))
     amd.write("dev/dri/renderD128")
-    amd.link("dev/dri/renderD129", "cannot-be-opened")
+    amd.link("dev/dri/renderD140", "cannot-be-opened")
     hygon.write("dev/mkfd")
     hygon.write("opt/hyhal/lib")
     cray.write("dev/cxi0")
     options = printed("docker", amd, env={"ROCR_VISIBLE_DEVICES": "0"})
     assert options >= {"--device=/dev/kfd", "--device=/dev/dri/renderD128"}
     assert options >= {"--env=ROCR_VISIBLE_DEVICES", f"--group-add={os.getgid()}"}
-    assert "--device=/dev/dri/renderD129" not in options
+    assert "--device=/dev/dri/renderD140" not in options
     assert "--rocm" in printed("apptainer", amd)
     hyhal = "--mount=type=bind,source=/opt/hyhal,destination=/opt/hyhal,readonly"
     assert printed("podman", hygon) >= {"--device=/dev/mkfd", hyhal}

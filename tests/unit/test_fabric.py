@@ -20,13 +20,14 @@ pytestmark = pytest.mark.usefixtures("own_home")
 
 EFA = "FI_PROVIDER=efa FI_EFA_FORK_SAFE=1 FI_EFA_USE_HUGE_PAGE=0"
 SLINGSHOT = """NCCL_NET_GDR_LEVEL=PHB NCCL_CROSS_NIC=1 FI_CXI_DISABLE_HOST_REGISTER=1
-    FI_CXI_DEFAULT_CQ_SIZE=131072 FI_MR_CACHE_MONITOR=userfaultfd"""
+    FI_CXI_DEFAULT_CQ_SIZE=131072 FI_CXI_RX_MATCH_MODE=hybrid FI_MR_CACHE_MONITOR=userfaultfd"""
 ROCM = "HSA_FORCE_FINE_GRAIN_PCIE=1 MIOPEN_USER_DB_PATH=CACHE MIOPEN_CUSTOM_CACHE_DIR=CACHE"
 
 
-def adapters(prefix, numbers):
+def adapters(prefix, numbers, interface="eth0"):
     names = [f"{prefix}{number}" for number in numbers]
-    return f"NCCL_IB_HCA=={','.join(names)} UCX_NET_DEVICES={','.join(f'{n}:1' for n in names)}"
+    for_ucx = [*(f"{name}:1" for name in names), interface]
+    return f"NCCL_IB_HCA=={','.join(names)} UCX_NET_DEVICES={','.join(for_ucx)}"
 
 
 def values(*presets, **options):
@@ -41,7 +42,7 @@ def values(*presets, **options):
 @pytest.mark.parametrize(
     ("build", "interface", "expected"),
     [
-        (machines.dgx_a100, "bond0", adapters("mlx5_", [0, 1, 2, 3, 6, 7, 8, 9])),
+        (machines.dgx_a100, "bond0", adapters("mlx5_", [0, 1, 2, 3, 6, 7, 8, 9], "bond0")),
         (machines.dgx_h100, "eth0", adapters("mlx5_", H100_COMPUTE)),
         (machines.roce_node, "eth0", adapters("mlx5_", H100_COMPUTE)),
         (machines.dead_ports, "eth0", adapters("mlx5_", [0, 3, 4, 9, 10])),
@@ -49,6 +50,9 @@ def values(*presets, **options):
         (machines.p5, "ens32", f"{EFA} FI_EFA_USE_DEVICE_RDMA=1"),
         (machines.p6_b200, "ens32", f"{EFA} FI_EFA_USE_DEVICE_RDMA=1"),
         (machines.azure_vm, "eth0", adapters("mlx5_ib", range(8))),
+        (machines.gb200_roce, "roce6", adapters("roce", range(4), "roce6")),
+        (machines.b200_vm, "eth0", adapters("mlx5_", range(8))),
+        (machines.aurora_like, "hsn0", SLINGSHOT),
         (machines.mi300x, "eth0", f"{adapters('bnxt_re', range(8))} {ROCM}"),
         (machines.slingshot_node, "hsn0", f"{SLINGSHOT} {ROCM}"),
         (machines.hygon_node, "eth0", ROCM),
@@ -82,6 +86,49 @@ def test_auto_never_turns_rdma_off_but_tcp_does(capsys):
     assert not {"NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA"} & set(values(sysroot=tree))
     assert "no InfiniBand RDMA port is active" in capsys.readouterr().err
     assert values("tcp", sysroot=tree)["NCCL_NET"] == "Socket"
+
+
+@pytest.mark.parametrize(
+    ("speeds", "presets", "nccl", "mpi"),
+    [
+        ({"eth0": 1000, "ib0": 100000, "ib1": None}, [], "=ib0,ib1", "eth0,ib0,ib1"),
+        ({"eth0": 1000, "eth1": 100000, "eth2": 100}, [], "=eth0,eth1", "eth0,eth1"),
+        ({"eth0": -1, "eth1": -1, "veth1": 10000}, [], "=eth0", "eth0"),
+        ({"eth0": 1000, "ib0": 100000}, ["infiniband"], "=eth0", "eth0"),
+        ({"eth0": 1000, "ib0": 100000}, ["tcp"], "=ib0", "eth0,ib0"),
+    ],
+)
+def test_tcp_is_never_slower_than_nccls_own_choice(speeds, presets, nccl, mpi):
+    tree = Tree("tree")
+    for index, (name, speed) in enumerate(speeds.items()):
+        tree.interface(name, f"000{index}000A", is_default=name == "eth0", speed=speed)
+    if presets:
+        tree.adapter("mlx5_0", "18:00.0", "InfiniBand 100")
+    found = values(*presets, sysroot=tree)
+    assert (found["NCCL_SOCKET_IFNAME"], found["OMPI_MCA_btl_tcp_if_include"]) == (nccl, mpi)
+    assert found["GLOO_SOCKET_IFNAME"] == "eth0"
+    os.environ["DISTHELPERS_INTERFACE"] = "eth0"
+    assert values(*presets, sysroot=tree)["NCCL_SOCKET_IFNAME"] == "=eth0"
+
+
+@pytest.mark.parametrize(
+    ("kind", "firmware", "rocm", "is_set"),
+    [
+        (90402, 176, "7.0.1", True),
+        (90402, 177, "7.0.1", False),
+        (90402, 177, "6.3.2", True),
+        (90402, 177, "", False),
+        (90500, 23, "", True),
+        (90010, 80, "7.13.0", True),
+        (90010, 80, "6.2.0", False),
+    ],
+)
+def test_scratch_memory_is_kept_only_where_rccl_needs_that(kind, firmware, rocm, is_set):
+    tree = Tree("tree")
+    tree.gpu("c1:00.0", "amd", gfx_target_version=kind, fw_version=firmware)
+    tree.write("opt/rocm/.info/version", rocm)
+    assert values(sysroot=tree).get("HSA_NO_SCRATCH_RECLAIM") == ("1" if is_set else None)
+    assert "HSA_NO_SCRATCH_RECLAIM" in explain(plan_fabric([], os.environ, sysroot=tree))
 
 
 def test_a_list_names_ports_where_an_adapter_has_two():

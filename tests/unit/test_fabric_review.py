@@ -5,6 +5,8 @@ import machines
 import pytest
 from harness import cli
 
+from disthelpers import fabric_env
+from disthelpers.fabric.explain import explain
 from disthelpers.fabric.load import plan_fabric
 from disthelpers.fabric.matching import parse_list
 from disthelpers.fabric.review import review
@@ -52,6 +54,9 @@ def test_nccls_matching_rules(value, selected):
         ("dgx_h100", "NCCL_IB_HCA=^=mlx5_1,mlx5_7,irdma0", "ok", ""),
         ("dgx_h100", "NCCL_IB_HCA=mlx4", "no match", "TCP"),
         ("azure_vm", "NCCL_IB_HCA=mlx5_ib", "ok", ""),
+        ("azure_vm", "NCCL_IB_HCA==mlx5_ib0,mlx5_ib1", "ok", ""),
+        ("azure_vm", "NCCL_IB_HCA=mlx5_an", "wrong match", "not of the compute fabric"),
+        ("dgx_a100", "NCCL_NET_GDR_READ=0", "fragile", "host memory"),
         ("laptop", A100_EXCLUSION, "no effect", ""),
         ("p5", A100_EXCLUSION, "no effect", ""),
         ("dgx_a100", "NCCL_SOCKET_IFNAME=bridge-1145", "fatal", "matches none"),
@@ -116,6 +121,23 @@ def test_explain_shows_hardware_origins_and_verdicts(trees):
         f"export NCCL_DEBUG=INFO ({Path.cwd()}/.nccl.conf): no effect",
     ]:
         assert expected in text
+
+
+def test_ucx_over_tcp_needs_an_interface(trees):
+    env = {**os.environ, "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "mlx5_0:1"}
+    verdicts = {
+        it.name: it.verdict for it in review(plan_fabric([], env, sysroot=trees["dgx_h100"]))
+    }
+    assert verdicts["UCX_NET_DEVICES"].kind == "no match"
+
+
+@pytest.mark.parametrize("machine", [build.__name__ for build in machines.ALL])
+def test_explain_gives_the_warnings_of_a_launch(trees, machine, capsys):
+    os.environ.update(NCCL_IB_HCA="mlx4", GLOO_SOCKET_IFNAME="eth7")
+    fabric_env(sysroot=trees[machine])
+    warnings = capsys.readouterr().err.replace("disthelpers: warning: ", "  ")
+    text = explain(plan_fabric([], os.environ, sysroot=trees[machine]))
+    assert f"\nWarnings\n{warnings}\nNotes\n" in text
 
 
 def test_a_plain_load_warns_only_of_what_breaks_the_job(trees):

@@ -30,17 +30,21 @@ def is_loadable(library: str, env: Mapping[str, str], root: str) -> bool:
 
 def nccl_version(env: Mapping[str, str], root: str, *, is_rccl: bool) -> Version | None:
     """Return the NCCL version, or the one RCCL is based on, that a program would likely load."""
-    packages = " ".join(_python_packages(env))  # PyTorch's wheels bring their own library.
     if is_rccl:
-        installed = read(f"{env.get('ROCM_PATH') or root + '/opt/rocm'}/.info/version")
-        rocm = _find(r"\btorch-\S+\+rocm", packages) or _find("^", installed)
+        rocm = rocm_version(env, root)
         return rocm and next(base for release, base in _RCCL_BASES.items() if rocm >= release)
     libraries = (name for path in _directories(env, root) for name in listing(path))
     return (
-        _find(r"\bnvidia_nccl_cu[0-9]+-", packages)
+        _find(r"\bnvidia_nccl_cu[0-9]+-", " ".join(_python_packages(env)))
         or _find("^v?", env.get("NCCL_VERSION", ""))  # Container images say it.
         or _find(r"\blibnccl\.so\.", " ".join(name for name in libraries if "nccl" in name))
     )
+
+
+def rocm_version(env: Mapping[str, str], root: str) -> Version | None:
+    """Return the ROCm release that a program would likely load. PyTorch's wheels bring theirs."""
+    installed = read(f"{env.get('ROCM_PATH') or root + '/opt/rocm'}/.info/version")
+    return _find(r"\btorch-\S+\+rocm", " ".join(_python_packages(env))) or _find("^", installed)
 
 
 def _find(prefix: str, text: str) -> Version | None:

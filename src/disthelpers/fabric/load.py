@@ -84,17 +84,20 @@ def replan_fabric(job: Job, env: Mapping[str, str]) -> Plan:
 
 
 def warn_about(plan: Plan) -> None:
-    """Warn of faulty hardware, and of given values that cannot work on it."""
-    for notice in plan.notices:
-        warn(notice.text)
+    for text in warnings_of(plan):
+        warn(text)
+
+
+def warnings_of(plan: Plan) -> list[str]:
+    """Return the warnings of faulty hardware, and of given values that cannot work on it."""
+    texts = [notice.text for notice in plan.notices]
     if not plan.given and not plan.request.files:
-        return
+        return texts
 
     from .review import review  # Slow to import.
 
-    for finding in review(plan):
-        if finding.verdict.is_serious:
-            warn(f"{finding.setting}: {finding.verdict.text}")
+    serious = (finding for finding in review(plan) if finding.verdict.is_serious)
+    return texts + [f"{finding.setting}: {finding.verdict.text}" for finding in serious]
 
 
 def warn_about_unsetting(plan: Plan, env: Mapping[str, str]) -> None:

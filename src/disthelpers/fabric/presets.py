@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from ..system.gpus import stacked_masks
+from ..system import network, settings
+from ..system.gpus import kfd_gpus, stacked_masks
 from ..system.machine import Machine
 from ..system.record import Record
+from ..system.sysfs import read
 from . import variables
 from .selection import is_ipv4, roce_v2_gid, select_ports
 from .variables import Variable
@@ -16,7 +18,10 @@ from .variables import Variable
 # aws-ofi-nccl requires GPUDirect RDMA on these (src/platform-aws.cpp).
 HAS_DEVICE_RDMA = r"(p4de?|p5e?|p5en|p6-b[23]00)\.(24|48)xlarge"
 _PLUGIN_DIRECTORIES = ("lib", "lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
-_MAX_NCCL_ADAPTERS = 32
+_MAX_NCCL_ADAPTERS, _MAX_NCCL_INTERFACES = 32, 16
+# By gfx_target_version: the first firmware of MI300 and of MI350 that reclaims scratch memory well.
+_SCRATCH_FIRMWARE = {90402: 177, 90500: 24}
+_MI200 = 90010
 
 
 class Context(Record):
@@ -53,11 +58,38 @@ class Preset(Record):
 
 def control_interface(context: Context) -> Advice:
     """Name the interface for the libraries' TCP connections. Every fabric needs one."""
-    if context.interface:
+    if not context.interface:
+        return
+    for_data = _data_interfaces(context, context.interface)
+    if for_data == [context.interface]:
         yield variables.NCCL_INTERFACE, f"={context.interface}"
-        yield variables.GLOO_INTERFACE, context.interface
-        if "OMPI_MCA_btl_tcp_if_exclude" not in context.env:  # Open MPI refuses to have both.
-            yield variables.MPI_INTERFACE, context.interface
+    else:
+        yield variables.NCCL_DATA_INTERFACES, "=" + ",".join(for_data[:_MAX_NCCL_INTERFACES])
+    yield variables.GLOO_INTERFACE, context.interface
+    if "OMPI_MCA_btl_tcp_if_exclude" not in context.env:  # Open MPI refuses to have both.
+        yield variables.MPI_INTERFACE, ",".join(dict.fromkeys([context.interface, *for_data]))
+
+
+def _data_interfaces(context: Context, control: str) -> list[str]:
+    """Return the interfaces for NCCL. Without RDMA, they are no slower than its own choice."""
+    machine = context.machine
+    verbs = (it for it in machine.ports if it.adapter not in machine.without_device_file)
+    has_rdma = machine.efa or machine.slingshot or any(port.is_active for port in verbs)
+    if context.env.get(settings.INTERFACE) or (has_rdma and "tcp" not in context.named):
+        return [control]
+    usable = dict.fromkeys(
+        address.interface
+        for address in machine.addresses
+        if address.is_up and network.is_routable(address.ip) and not network.is_host_only(address)
+    )
+
+    def speed(name: str) -> int:
+        text = read(f"{machine.root}/sys/class/net/{name}/speed")
+        return int(text[:9]) if text.isdecimal() else 0
+
+    over_infiniband = [name for name in usable if name.startswith("ib")]  # NCCL takes these first.
+    fast = [name for name in usable if speed(name) >= max(speed(control), 1)]
+    return over_infiniband or list(dict.fromkeys([control, *fast]))
 
 
 def _efa(context: Context) -> Advice:
@@ -79,7 +111,9 @@ def _roce(context: Context) -> Advice:
     yield from _verbs(context, "Ethernet")
     ports = select_ports(context.machine, "Ethernet").chosen
     gids = {port: gid for port in ports if (gid := roce_v2_gid(port))}
-    if lacking := [str(port) for port in ports if port.gids and port not in gids]:
+    lacking = [str(port) for port in ports if port.gids and port not in gids]
+    # On their own, such ports are just those of an Ethernet card on a node without RoCE.
+    if lacking and (gids or "roce" in context.named):
         yield Notice(f"no routable RoCE v2 address on {', '.join(lacking)}")
     if not gids or lacking:
         return
@@ -102,7 +136,8 @@ def _verbs(context: Context, link_layer: str) -> Advice:
     """Choose the adapters for InfiniBand or RoCE."""
     selection = select_ports(context.machine, link_layer)
     yield from map(Notice, selection.faults)
-    if selection.faults and not selection.chosen:
+    is_named = not {"infiniband", "roce"}.isdisjoint(context.named)
+    if selection.left_out and not selection.chosen and (selection.faults or is_named):
         yield Notice(f"no {link_layer} RDMA port is active, so NCCL may fall back to TCP")
     if selection.needs_a_list:
         chosen = selection.chosen
@@ -114,7 +149,7 @@ def _verbs(context: Context, link_layer: str) -> Advice:
             for port in (chosen if is_short else others)
         ]
         yield variables.NCCL_ADAPTERS, ("=" if is_short else "^=") + ",".join(names)
-        yield variables.UCX_ADAPTERS, ",".join(map(str, chosen))
+        yield variables.UCX_ADAPTERS, ",".join(map(str, filter(None, [*chosen, context.interface])))
     yield from _device_files(context)
 
 
@@ -124,6 +159,7 @@ def _slingshot(context: Context) -> Advice:
     yield variables.CROSS_NIC, "1"
     yield variables.CXI_HOST_REGISTER, "1"
     yield variables.CXI_QUEUE_SIZE, "131072"
+    yield variables.CXI_MATCH_MODE, "hybrid"
     yield variables.CACHE_MONITOR, "userfaultfd"
     yield from (Notice(f"{nic.name} is DOWN") for nic in context.machine.slingshot if not nic.is_up)
     yield from _libfabric_plugin(context)
@@ -137,11 +173,26 @@ def _tcp(context: Context) -> Advice:
 
 def _rocm(context: Context) -> Advice:
     yield variables.FINE_GRAIN, "1"
+    if _must_keep_scratch(context):
+        yield variables.KEEP_SCRATCH, "1"
     directory = f"/tmp/miopen-{_user_name()}-{context.job_id or 'local'}"
     yield variables.MIOPEN_DATABASE, directory
     yield variables.MIOPEN_CACHE, directory
     if problem := stacked_masks(context.env):
         yield Notice(problem)
+
+
+def _must_keep_scratch(context: Context) -> bool:
+    """Say whether RCCL is known to need HSA_NO_SCRATCH_RECLAIM with these GPUs and this ROCm."""
+    from .libraries import rocm_version
+
+    root = context.machine.root
+    for gpu in kfd_gpus(root)[:1] if context.machine.gpu_vendor == "amd" else ():
+        kind, rocm = gpu.get("gfx_target_version", 0), rocm_version(context.env, root)
+        if least := _SCRATCH_FIRMWARE.get(kind):
+            return gpu.get("fw_version", least) < least or (rocm is not None and rocm < (6, 4))
+        return kind == _MI200 and rocm is not None and rocm >= (7, 13)
+    return False
 
 
 def _libfabric_plugin(context: Context) -> Advice:
@@ -151,6 +202,8 @@ def _libfabric_plugin(context: Context) -> Advice:
     def is_loadable(library: str) -> bool:
         return libraries.is_loadable(library, context.env, context.machine.root)
 
+    if context.machine.gpu_vendor == "intel":  # oneCCL uses libfabric itself.
+        return
     stem = "librccl-net" if context.machine.gpu_vendor in ("amd", "hygon") else "libnccl-net"
     if wanted := context.env.get(variables.NET_PLUGIN.name):
         names = [(name, f"{stem}-{name}.so") for name in wanted.split(",")]
@@ -215,5 +268,6 @@ PRESETS = FABRICS | GPU_LAYERS
 def detect_fabric(machine: Machine) -> str:
     """Return the fabric that ``auto`` stands for on this machine."""
     name = next(name for name, preset in FABRICS.items() if preset.is_present(machine))
-    is_roce = name == "infiniband" and select_ports(machine).link_layer == "Ethernet"
-    return "roce" if is_roce else name
+    if name != "infiniband":
+        return name
+    return {"InfiniBand": name, "Ethernet": "roce", None: "tcp"}[select_ports(machine).link_layer]

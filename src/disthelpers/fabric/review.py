@@ -15,6 +15,7 @@ from .selection import roce_v2_gid, select_ports
 
 _LACKS_DEVICE_RDMA = r"(p3dn|g4dn|g5|c5n|m5d?n|r5d?n|i3en)\..*"
 _PROVIDERS = "cxi efa lnx mrail net ofi_rxd ofi_rxm opx psm2 psm3 shm sm2 sockets tcp ucx udp verbs"
+_WITHOUT_RDMA = {"tcp", "self", "sm", "shm", "cuda", "cuda_copy", "cuda_ipc", "rocm"}  # In UCX.
 _FALLS_BACK = "so NCCL silently falls back to TCP"
 # Unicode classes these as letters, marks or symbols, but they show as nothing or as a space.
 _BLANKS = "\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0"
@@ -110,12 +111,15 @@ def _adapters(value: str, context: Context) -> Verdict:
     if not used:
         return Verdict("no match", f"it leaves no active port, {_FALLS_BACK}")
 
-    compute = select_ports(machine).chosen
-    problems = []
-    if lost := [port for port in compute if port not in used]:
-        problems.append(f"leaves out the compute adapters {_names(p.adapter for p in lost)}")
-    if others := [port for port in used if port not in compute]:
-        problems.append(f"uses {_names(p.adapter for p in others)}, not of the compute fabric")
+    selection, problems = select_ports(machine), []
+    compute = selection.chosen
+    # Where sysfs leaves room for doubt, whoever wrote the list may know the cabling better.
+    fastest_used, fastest = (max(it.rate or 0 for it in ports) for ports in (used, compute or used))
+    if selection.is_certain or fastest_used < fastest / 2:
+        if lost := [port for port in compute if port not in used]:
+            problems.append(f"leaves out the compute adapters {_names(p.adapter for p in lost)}")
+        if others := [port for port in used if port not in compute]:
+            problems.append(f"uses {_names(p.adapter for p in others)}, not of the compute fabric")
     if len({port.link_layer for port in used}) > 1:
         problems.append("mixes InfiniBand and RoCE")
     for entry in names.entries:
@@ -174,6 +178,14 @@ def _ucx_devices(value: str, context: Context) -> Verdict:
         return Verdict("not checked")
     if bad := [name for name in value.split(",") if not {name, f"{name}:1"} & known]:
         return Verdict("no match", f"{_names(bad)}: no such active device")
+    transports = set(context.env.get("UCX_TLS", "all").split(","))
+    interfaces = {"all", *(address.interface for address in context.machine.addresses)}
+    if (
+        "tcp" in transports
+        and transports <= _WITHOUT_RDMA
+        and interfaces.isdisjoint(value.split(","))
+    ):
+        return Verdict("no match", "UCX_TLS allows only TCP, and it lists no network interface")
     return Verdict("ok")
 
 
@@ -245,6 +257,12 @@ def _turns_rdma_off(value: str, context: Context) -> Verdict:
     return Verdict("ok")
 
 
+def _gpudirect_reads(value: str, _: Context) -> Verdict:
+    if value == "0":
+        return Verdict("fragile", "it sends through host memory, which helps only some PCIe nodes")
+    return Verdict("redundant", "the default with NVLink; can be slower on PCIe")
+
+
 def _ib_timeout(value: str, _: Context) -> Verdict:
     if re.fullmatch("1?[0-9]", value) and value != "0":
         return Verdict("obsolete", "it now lowers the default, which is 20 since NCCL 2.23")
@@ -287,7 +305,8 @@ _RULES: dict[str, Verdict | Callable[[str, Context], Verdict]] = {
     "NCCL_IB_DISABLE": _turns_rdma_off,
     "NCCL_NET": _turns_rdma_off,
     "NCCL_DEBUG": Verdict("ok", "logging only"),
-    "NCCL_NET_GDR_READ": Verdict("redundant", "the default with NVLink; can be slower on PCIe"),
+    "NCCL_NET_GDR_READ": _gpudirect_reads,
+    "HSA_NO_SCRATCH_RECLAIM": Verdict("ok", "at 1 it ties up GPU memory; older RCCL needs that"),
     "NCCL_IB_GDR_LEVEL": Verdict("renamed", "it is NCCL_NET_GDR_LEVEL since NCCL 2.4"),
     "NCCL_MIN_NRINGS": Verdict("renamed", "it is NCCL_MIN_NCHANNELS since NCCL 2.5"),
     "NCCL_MAX_NRINGS": Verdict("renamed", "it is NCCL_MAX_NCHANNELS since NCCL 2.5"),

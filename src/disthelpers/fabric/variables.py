@@ -37,6 +37,9 @@ _MIOPEN = "OLCF and LUMI user guides"
 _OPEN_MPI = "ompi_info --all"
 
 NCCL_INTERFACE = Variable("NCCL_SOCKET_IFNAME", "reaches the other nodes; '=' means exactly", _NCCL)
+NCCL_DATA_INTERFACES = NCCL_INTERFACE.replace(
+    reason="without RDMA the data goes here, and NCCL would take these too"
+)
 GLOO_INTERFACE = Variable(
     "GLOO_SOCKET_IFNAME", "reaches the other nodes", "Gloo, transport/tcp/device.cc"
 )
@@ -55,7 +58,9 @@ EFA_DEVICE_RDMA = Variable(
 NET_PLUGIN = Variable("NCCL_NET_PLUGIN", "the plugin is installed only under its own name", _NCCL)
 
 NCCL_ADAPTERS = Variable("NCCL_IB_HCA", "the active compute adapters, and no others", _NCCL)
-UCX_ADAPTERS = Variable("UCX_NET_DEVICES", "the same adapters for UCX", "UCX, ucp_context.c")
+UCX_ADAPTERS = Variable(
+    "UCX_NET_DEVICES", "the same adapters for UCX, and its way over TCP", "UCX, ucp_context.c"
+)
 GID_INDEX = Variable("NCCL_IB_GID_INDEX", "this library does not find the RoCE v2 address", _NCCL)
 GID_FAMILY = Variable("NCCL_IB_ADDR_FAMILY", "the adapters have only IPv6 addresses", _NCCL)
 
@@ -65,6 +70,9 @@ CXI_HOST_REGISTER = Variable(
     "FI_CXI_DISABLE_HOST_REGISTER", "registering host buffers with the GPU can deadlock", _SITES
 )
 CXI_QUEUE_SIZE = Variable("FI_CXI_DEFAULT_CQ_SIZE", "a larger completion queue", _SITES)
+CXI_MATCH_MODE = Variable(
+    "FI_CXI_RX_MATCH_MODE", "software takes over when the NIC's match lists are full", _SITES
+)
 CACHE_MONITOR = Variable("FI_MR_CACHE_MONITOR", "the memhooks monitor can deadlock", _SITES)
 
 NCCL_TRANSPORT = Variable("NCCL_NET", "tcp was asked for, so no plugin is used", _NCCL)
@@ -72,6 +80,11 @@ NCCL_NO_VERBS = Variable("NCCL_IB_DISABLE", "the same for NCCL before 2.10", _NC
 
 FINE_GRAIN = Variable(
     "HSA_FORCE_FINE_GRAIN_PCIE", "RCCL needs it between GPUs on PCIe", "RCCL, src/init.cc"
+)
+KEEP_SCRATCH = Variable(
+    "HSA_NO_SCRATCH_RECLAIM",
+    "with this firmware or ROCm, RCCL is slow or refuses to start; it ties up GPU memory",
+    "RCCL, src/rccl_wrap.cc and usage tips",
 )
 MIOPEN_DATABASE = Variable("MIOPEN_USER_DB_PATH", "node-local, for this user and job", _MIOPEN)
 MIOPEN_CACHE = Variable("MIOPEN_CUSTOM_CACHE_DIR", "node-local, for this user and job", _MIOPEN)

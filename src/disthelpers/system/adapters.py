@@ -26,7 +26,11 @@ class Port(Record):
     link_layer: str  # "InfiniBand", "Ethernet" or "Unknown".
     rate: float | None  # In Gb/s. A port that is down reports one too.
     pci: tuple[str, ...] = ()
-    gids: tuple[Gid, ...] = ()  # The used slots of an active Ethernet port.
+    model: str = ""  # Such as "MT4129".
+    is_virtual: bool = False  # One of the SR-IOV functions of another adapter.
+    # Only for an active Ethernet port:
+    gids: tuple[Gid, ...] = ()  # The used slots.
+    interfaces: tuple[str, ...] = ()  # With the bonds and VLANs on top of it.
 
     @property
     def is_active(self) -> bool:
@@ -51,10 +55,9 @@ def read_rdma(root: str) -> tuple[tuple[Port, ...], tuple[str, ...]]:
         if _is_efa(f"{directory}/device"):
             efa.append(name)
             continue
-        pci = pci_path(f"{directory}/device")
         for number in listing(f"{directory}/ports"):
             if re.fullmatch("[0-9]{1,3}", number):
-                ports.append(_read_port(f"{directory}/ports/{number}", name, int(number), pci))
+                ports.append(_read_port(directory, name, int(number)))
     return tuple(ports), tuple(efa)
 
 
@@ -85,7 +88,8 @@ def _is_efa(device: str) -> bool:
     return ids == ("0x1d0f", "0xefa") or link_name(f"{device}/driver") == "efa"
 
 
-def _read_port(directory: str, adapter: str, number: int, pci: tuple[str, ...]) -> Port:
+def _read_port(parent: str, adapter: str, number: int) -> Port:
+    directory, device = f"{parent}/ports/{number}", f"{parent}/device"
     state = re.fullmatch(r"[0-9]+: ([A-Z_]+)", read(f"{directory}/state"))
     rate = re.match(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec", read(f"{directory}/rate"))
     layer = read(f"{directory}/link_layer")
@@ -96,11 +100,17 @@ def _read_port(directory: str, adapter: str, number: int, pci: tuple[str, ...]) 
         state=state[1] if state else "unknown",
         link_layer=layer if layer in ("InfiniBand", "Ethernet") else "Unknown",
         rate=gigabits or None,
-        pci=pci,
+        pci=pci_path(device),
+        model=read(f"{parent}/hca_type") or read(f"{device}/device"),
+        is_virtual=os.path.exists(f"{device}/physfn"),
     )
-    if port.is_active and layer == "Ethernet":
-        return port.replace(gids=_read_gids(directory))
-    return port
+    if not port.is_active or layer != "Ethernet":
+        return port
+    gids, own = _read_gids(directory), listing(f"{device}/net")
+    names = [read(f"{directory}/gid_attrs/ndevs/{gid.slot}") for gid in gids]
+    if len(own) == 1:
+        names += [*own, link_name(f"{device}/net/{own[0]}/master")]
+    return port.replace(gids=gids, interfaces=tuple(filter(None, dict.fromkeys(names))))
 
 
 def _read_gids(directory: str) -> tuple[Gid, ...]:

@@ -10,10 +10,12 @@ from itertools import takewhile
 from .record import Record
 from .sysfs import listing, pci_path, read
 
-VISIBILITY_MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_HIP_MASKS, _INTEL_MASK = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "ZE_AFFINITY_MASK"
+VISIBILITY_MASKS = ("ROCR_VISIBLE_DEVICES", *_HIP_MASKS, _INTEL_MASK)
 
-_VENDORS = {"nvidia": "0x10de", "amd": "0x1002", "hygon": "0x1d94"}
+_VENDORS = {"nvidia": "0x10de", "amd": "0x1002", "hygon": "0x1d94", "intel": "0x8086"}
 _GPU_CLASSES = ("0x03", "0x12", "0x0b40")  # Display controller, accelerator, co-processor.
+_INTEGRATED_GRAPHICS = "0000:00:02.0"  # Intel's is always here.
 
 
 class Mask(Record):
@@ -27,7 +29,7 @@ def installed_gpus(root: str) -> tuple[str | None, tuple[tuple[str, ...], ...]]:
     for address in listing(f"{root}/sys/bus/pci/devices"):
         device = f"{root}/sys/bus/pci/devices/{address}"
         vendor = read(f"{device}/vendor")
-        if vendor in found and read(f"{device}/class").startswith(_GPU_CLASSES):
+        if vendor in found and _is_gpu(vendor, address, read(f"{device}/class")):
             found[vendor].append(pci_path(device))
 
     def has(*paths: str) -> bool:
@@ -38,21 +40,56 @@ def installed_gpus(root: str) -> tuple[str | None, tuple[tuple[str, ...], ...]]:
         # Hygon's processors have the same vendor id, so only the driver is proof.
         "hygon": has("sys/module/hycu", "sys/module/hydcu", "dev/mkfd"),
         "amd": has("dev/kfd", "sys/class/kfd/kfd"),
+        "intel": bool(found[_VENDORS["intel"]]),
     }
     name = next((name for name, present in is_present.items() if present), None)
     return name, tuple(found[_VENDORS[name]]) if name else ()
 
 
+def _is_gpu(vendor: str, address: str, kind: str) -> bool:
+    if vendor == _VENDORS["intel"]:  # Its processors have accelerators of other sorts.
+        return kind.startswith("0x03") and address != _INTEGRATED_GRAPHICS
+    return kind.startswith(_GPU_CLASSES)
+
+
+def kfd_gpus(root: str) -> list[dict[str, int]]:
+    """Return the properties of each AMD or Hygon GPU, in ROCm's order.
+
+    Those of a GPU outside this process's control group cannot be read, so it is left out.
+    """
+    topology = f"{root}/sys/class/kfd/kfd/topology/nodes"
+    texts = (read(f"{topology}/{node}/properties") for node in listing(topology))
+    lines = (re.findall(r"^(\w+) ([0-9]{1,20})$", text, re.MULTILINE) for text in texts)
+    nodes = ({name: int(value) for name, value in pairs} for pairs in lines)
+    return [node for node in nodes if node.get("simd_count")]
+
+
+def intel_tiles(address: str, env: Mapping[str, str], root: str) -> int:
+    """Return as how many devices a program sees an Intel GPU. By default each tile is one."""
+    if env.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE":
+        return 1
+    device = f"{root}/sys/bus/pci/devices/{address}"
+    names = listing(device)  # The driver xe lists the tiles here, and i915 under its card.
+    names += (
+        name for card in listing(f"{device}/drm") for name in listing(f"{device}/drm/{card}/gt")
+    )
+    return sum(bool(re.fullmatch("(tile|gt)[0-9]+", name)) for name in names) or 1
+
+
 def narrowest_mask(env: Mapping[str, str]) -> Mask | None:
     """Return the visibility mask that lists the fewest GPUs, if any is set."""
-    masks = [Mask(name, len(mask_entries(env[name]))) for name in VISIBILITY_MASKS if name in env]
+    # An empty mask hides all GPUs, except for Intel's.
+    names = (
+        name for name in VISIBILITY_MASKS if name in env and (env[name] or name != _INTEL_MASK)
+    )
+    masks = [Mask(name, len(mask_entries(env[name]))) for name in names]
     return min(masks, key=lambda mask: (mask.count, mask.name), default=None)
 
 
 def mask_entries(mask: str) -> list[str]:
     """Return a mask's GPUs. As in CUDA, they end at an entry that is no index or UUID."""
     entries = (entry.strip() for entry in mask.split(","))
-    return list(takewhile(re.compile("[0-9]{1,9}|(GPU|MIG)-.+").fullmatch, entries))
+    return list(takewhile(re.compile(r"[0-9]{1,9}(\.[0-9])?|(GPU|MIG)-.+").fullmatch, entries))
 
 
 def stacked_masks(env: Mapping[str, str]) -> str | None:
@@ -61,7 +98,7 @@ def stacked_masks(env: Mapping[str, str]) -> str | None:
     On AMD and Hygon, HIP's mask counts among the GPUs that ROCr's mask leaves.
     """
     lower = "ROCR_VISIBLE_DEVICES"
-    upper = next((name for name in VISIBILITY_MASKS[1:] if env.get(name)), None)
+    upper = next((name for name in _HIP_MASKS if env.get(name)), None)
     if lower not in env or upper is None:
         return None
     available, wanted = len(mask_entries(env[lower])), mask_entries(env[upper])
@@ -82,8 +119,10 @@ def local_gpus(env: Mapping[str, str], root: str = "") -> tuple[int, str]:
     nvidia = [name for name in listing(f"{root}/dev") if re.fullmatch("nvidia[0-9]+", name)]
     if nvidia:
         return len(nvidia), "/dev/nvidia*"
-    topology = f"{root}/sys/class/kfd/kfd/topology/nodes"
-    # Reading fails for a GPU outside this process's control group.
-    properties = (read(f"{topology}/{node}/properties") for node in listing(topology))
-    amd = sum(bool(re.search("^simd_count [1-9]", text, re.MULTILINE)) for text in properties)
-    return (amd, "/sys/class/kfd") if amd else (0, "no GPU device found")
+    if amd := kfd_gpus(root):
+        return len(amd), "/sys/class/kfd"
+    if any("renderD" in name for name in listing(f"{root}/dev/dri")):  # Else spare us the search.
+        vendor, paths = installed_gpus(root)
+        if vendor == "intel":
+            return sum(intel_tiles(path[-1], env, root) for path in paths), "Intel GPUs in sysfs"
+    return 0, "no GPU device found"
