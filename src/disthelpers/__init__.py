@@ -8,6 +8,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Attempt",
+    "Binding",
     "Cancelled",
     "Cause",
     "Check",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     from .rendezvous.node_info import NodeInfo, init_node_info
     from .retry import run_with_retry
     from .system.literals import (
+        Binding,
         Cause,
         CheckStatus,
         ContextName,
@@ -124,6 +126,7 @@ else:
         "rendezvous.node_info": ["NodeInfo", "init_node_info"],
         "retry": ["run_with_retry"],
         "system.literals": [
+            "Binding",
             "Cause",
             "CheckStatus",
             "ContextName",

@@ -58,7 +58,8 @@ class Store:
 
     def leftovers(self):
         containers = run("podman", "ps", "--all", "--quiet", env=self.env).stdout.split()
-        return [*containers, *self.directory.glob("tmp/disthelpers-*")]
+        volumes = run("podman", "volume", "ls", "--quiet", env=self.env).stdout.split()
+        return [*containers, *volumes, *self.directory.glob("tmp/disthelpers-*")]
 
     def _build(self, kind, runtime):
         """Return what to give to --container."""

@@ -12,9 +12,9 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.jobs import Jobs
 from harness import ROOT, run, text_of, wait_until
 
 NODES = ["gpu1", "gpu2", "gpu10", "gpu11"]
@@ -76,14 +76,7 @@ PartitionName=cloud Nodes={cloud} State=UP
 """
 
 
-@dataclass
-class Finished:
-    id: str
-    status: int
-    output: str
-
-
-class Cluster:
+class Cluster(Jobs):
     def __init__(
         self,
         state,
@@ -163,33 +156,6 @@ class Cluster:
 
     def run(self, *command, on="login", as_user=False, **options):
         return run(*self.command(*command, on=on, as_user=as_user), **options)
-
-    def salloc(self, options, script, **more):
-        """Run a bash script on the login host, in an allocation."""
-        return self.run("salloc", "--quiet", *options.split(), "bash", "-ec", script, **more)
-
-    def submit(self, options, script, **more):
-        path = Path(f"job-{len(list(Path().glob('job-*.sh')))}.sh").resolve()
-        path.write_text(script if script.startswith("#!") else f"#!/bin/bash\nset -e\n{script}\n")
-        return self.run("sbatch", "--parsable", *options.split(), path, **more).stdout.strip()
-
-    def output(self, job_id):
-        """Return what the job, or all tasks of the array, have written so far."""
-        logs = [*Path().glob(f"slurm-{job_id}.out"), *sorted(Path().glob(f"slurm-{job_id}_*.out"))]
-        return "".join(map(text_of, logs))
-
-    def wait(self, job_id, status=0):
-        wait_until(lambda: not self.run("squeue", "-hj", job_id).stdout, f"job {job_id} to end")
-        records = self.run("scontrol", "show", "job", job_id).stdout
-        endings = re.findall(r" ExitCode=(\d+):(\d+)", records)
-        worst = max(128 + int(signal) if int(signal) else int(code) for code, signal in endings)
-        finished = Finished(job_id, worst, self.output(job_id))
-        assert status in (None, finished.status), finished.output
-        assert not re.search(r'File "[^"]*/disthelpers/', finished.output), finished.output
-        return finished
-
-    def sbatch(self, options, script, status=0, **more):
-        return self.wait(self.submit(options, script, **more), status)
 
     def finish_requeued(self, job_id):
         """Wait for a job that is to be requeued once and then succeed, and return its output."""

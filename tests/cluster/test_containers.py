@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from cluster.images import RUNTIMES
+from cluster.images import APPTAINER, RUNTIMES
 from cluster.outputs import SHOW, SOURCE, column, ranks, the_same
 from harness import await_ranks, cli, in_shell, run, text_of, wait_for_line
 
@@ -27,6 +27,8 @@ def image(store, runtime):
 def test_ranks_get_their_variables_whatever_the_image_sets(cluster, image):
     Path("rank").write_text(
         f"""! command -v python3 && test "$NCCL_SOCKET_IFNAME $OWN" = '=ib0 images' || exit 9
+        touch /tmp/$DISTHELPERS_RUN_ID.$RANK; neighbours=/tmp/$DISTHELPERS_RUN_ID.$((RANK ^ 1))
+        until rm $neighbours 2>/dev/null; do sleep 0.02; done
         echo $RANK >/dev/shm/probe$RANK; {SHOW}"""
     )
     script = f"""dist_run --no-label --container {image} -- sh rank
@@ -52,6 +54,14 @@ def test_awkward_paths_values_and_arguments_stay_text(image, tmp_path, monkeypat
 def test_workdir_and_options_for_the_runtime(image):
     options = [f"--container={image}", "--workdir=/usr", "--runtime-arg=--env=B=passed"]
     assert cli("run", "--no-label", *options, "sh", "-c", "echo $PWD $B").stdout == "/usr passed\n"
+
+
+def test_a_node_that_has_only_singularity(store):
+    Path("bin").mkdir()
+    Path("bin/singularity").symlink_to(APPTAINER)
+    image, env = store.image("shell", "apptainer"), {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin"}
+    done = cli("run", "--no-label", f"--container={image}", "sh", "-c", "echo $RANK $OWN", env=env)
+    assert done.stdout == "0 images\n"
 
 
 def test_standard_input_and_a_dry_run(image, runtime):

@@ -99,6 +99,18 @@ def test_dropped_packets(cluster, node, rule):
         assert_fails(doctor(cluster, before=ON_IB), "connections", node)
 
 
+def test_a_throttled_link(cluster):
+    # The others are throttled too, or the load on this machine would decide their speed.
+    with ExitStack() as stack:
+        for host in ALL:
+            rate = "5mbit" if host == "gpu10" else "100mbit"
+            throttle = f"tc qdisc add dev ib0 root tbf rate {rate} burst 128kb latency 50ms"
+            stack.enter_context(changed(cluster, host, throttle, "tc qdisc del dev ib0 root"))
+        report = doctor(cluster, "--bandwidth", before=ON_IB)
+    assert_fails(report, "bandwidth", "gpu10")
+    assert re.search(r"0\.00\d+ Gb/s, where the others have 0\.0\d", json.dumps(report))
+
+
 def test_a_wrong_mtu(cluster, node):
     with changed(cluster, node, "ip link set eth0 mtu 1400", "ip link set eth0 mtu 1500"):
         output = cluster.sbatch("-N4", SOURCE + "dist_doctor", status=1).output

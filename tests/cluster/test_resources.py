@@ -137,3 +137,11 @@ def test_a_script_is_told_when_srun_will_drop_its_variables(cluster):
     script = f"{SOURCE}{helpers}; unset SLURM_EXPORT_ENV; {helpers}"
     output = cluster.sbatch("-N2 --export=PATH,SLURM_CONF", script).output
     assert output.count("give it --export=ALL, or `unset SLURM_EXPORT_ENV`") == 3
+
+
+def test_a_job_that_is_confined_to_no_cpus_is_not_bound(cluster):
+    show = "awk '/Cpus_allowed_list/ { print $2 }' /proc/self/status"
+    script = f"{SOURCE}{show}; dist_run --quiet --no-label --bind cores {show}"
+    own, warning, ranks = cluster.sbatch("-c1", script).output.splitlines()
+    assert "the ranks are not bound: the job has 1 of the node's" in warning
+    assert ranks == own

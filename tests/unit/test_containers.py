@@ -1,12 +1,15 @@
 """Command lines for hardware and runtimes that the tests do not have."""
 
 import os
+import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import cli
-from machines import dgx_a100, hygon_node, laptop, mi300x, p5, slingshot_node
+from harness import cli, run
+from machines import aurora_like, dgx_a100, hygon_node, laptop, mi300x, p5, slingshot_node
+from sysfs_tree import Tree
 
 from disthelpers import DistHelpersError, dist_run
 from disthelpers.containers.access import read_access
@@ -14,7 +17,10 @@ from disthelpers.containers.request import parse_container
 from disthelpers.containers.runtimes import RUNTIMES, choose_runtime
 
 IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
-WORKSPACE = SimpleNamespace(name="N", directory="/d", save=lambda name, text: f"/d/{name}<{text}>")
+WORKSPACE = SimpleNamespace(
+    name="N", directory="/d", has_several=False, save=lambda name, text: f"/d/{name}<{text}>"
+)
+SHARED = SimpleNamespace(**{**vars(WORKSPACE), "has_several": True})
 
 
 def printed(runtime, tree, *options, env=None):
@@ -27,10 +33,25 @@ def runtime_for(name, image, **options):
     return RUNTIMES[name](parse_container(image, **options), read_access({}, "/nowhere"))
 
 
-def test_docker_gets_the_jobs_gpus_by_the_drivers_numbers(tmp_path):
-    options = printed("docker", dgx_a100(tmp_path / "t"), env=IN_JOB | {"NCCL_IB_HCA": "=a"})
+def confined(tree, *minors):
+    """Leave only these of NVIDIA's device files, as a control group does."""
+    for path in tree.root.glob("dev/nvidia?"):
+        if int(path.name[-1]) not in minors:
+            path.unlink()
+    return tree
+
+
+def test_docker_gets_the_jobs_gpus_by_their_uuids(tmp_path):
+    tree = confined(dgx_a100(tmp_path / "t"), 2, 3)
+    tree.write("dev/nvidia-caps-imex-channels/channel0")
+    options = printed("docker", tree, env=IN_JOB | {"NCCL_IB_HCA": "=a"})
+    assert "--device=/dev/nvidia-caps-imex-channels/channel0" in options
     assert options >= {
-        *('--gpus="device=2,3"', "--device=/dev/infiniband/uverbs0", "--ulimit=memlock=-1"),
+        *(
+            '--gpus="device=GPU-4b-0,GPU-54-0"',
+            "--device=/dev/infiniband/uverbs0",
+            "--ulimit=memlock=-1",
+        ),
         *("--network=host", "--ipc=host", "--env=NCCL_IB_HCA", "--env=RANK"),
         *("--env=PET_NNODES", "--env=TF_CONFIG"),
         f"--mount=type=bind,source={tmp_path},destination={tmp_path}",
@@ -43,7 +64,13 @@ def test_docker_gets_the_jobs_gpus_by_the_drivers_numbers(tmp_path):
     ("runtime", "env", "expected"),
     [
         ("docker", {}, {"--gpus=all"}),
-        ("docker", {"CUDA_VISIBLE_DEVICES": "1"}, {'--gpus="device=1"'}),
+        ("docker", {"CUDA_VISIBLE_DEVICES": "1"}, {'--gpus="device=GPU-f3-0"'}),
+        ("docker", IN_JOB | {"CUDA_VISIBLE_DEVICES": "1"}, {'--gpus="device=GPU-f3-0"'}),
+        (
+            "docker",
+            {"CUDA_VISIBLE_DEVICES": "1,0"},
+            {'--gpus="device=GPU-f3-0,GPU-f2-0"', "--env=CUDA_VISIBLE_DEVICES=1,0"},
+        ),
         ("docker", IN_JOB | {"CUDA_VISIBLE_DEVICES": "MIG-a"}, {'--gpus="device=MIG-a"'}),
         ("docker", {"SLURM_JOB_ID": "7"}, {"--env=NVIDIA_VISIBLE_DEVICES=void"}),
         ("podman", IN_JOB, {"--device=nvidia.com/gpu=2", "--device=nvidia.com/gpu=3"}),
@@ -54,8 +81,54 @@ def test_docker_gets_the_jobs_gpus_by_the_drivers_numbers(tmp_path):
 )
 def test_nvidia_gpus(tmp_path, runtime, env, expected):
     marks = ("--gpus", "nvidia.com", "VISIBLE", "--nv")
-    options = printed(runtime, p5(tmp_path / "t"), env=env)
+    options = printed(runtime, confined(p5(tmp_path / "t"), 2, 3), env=env)
     assert {option for option in options if any(mark in option for mark in marks)} == expected
+
+
+def test_slurms_numbers_are_not_the_drivers(tmp_path):
+    tree = Tree(tmp_path / "t")
+    for bus, minor in [("10", 2), ("20", 3), ("30", 0), ("40", 1)]:
+        tree.gpu(f"{bus}:00.0", minor=minor)
+    confined(tree, 2, 3)
+    assert '--gpus="device=GPU-10-0,GPU-20-0"' in printed("docker", tree, env=IN_JOB)
+    tree.write("etc/cdi/nvidia.yaml", "name: GPU-10-0")
+    expected = {"--device=nvidia.com/gpu=GPU-10-0", "--device=nvidia.com/gpu=1"}
+    assert printed("podman", tree, env=IN_JOB) >= expected
+    unused = "GPU UUID: GPU-????????-????\nDevice Minor: 2"
+    tree.write("proc/driver/nvidia/gpus/0000:10:00.0/information", unused)
+    assert '--gpus="device=0,GPU-20-0"' in printed("docker", tree, env=IN_JOB)
+    shutil.rmtree(tree.root / "proc/driver")
+    assert '--gpus="device=2,3"' in printed("docker", tree, env=IN_JOB)
+
+
+@pytest.mark.parametrize("runtime", ["docker", "podman", "apptainer", "singularity", "enroot"])
+def test_the_hosts_settings_go_in_but_not_its_plugins_and_paths(tmp_path, runtime, own_home):
+    tree = laptop(tmp_path / "t")
+    tree.write("opt/topo.xml")
+    in_file = """NCCL_IB_HCA=mlx5 NCCL_IB_TC=41 NCCL_DEBUG=WARN NCCL_TOPO_FILE=/opt/topo.xml
+        NCCL_NET=gIB NCCL_TUNER_PLUGIN=/opt/tuner.so"""
+    tree.write("etc/nccl.conf", "\n".join(in_file.split()))
+    env = {"NCCL_NET_PLUGIN": "ofi", "NCCL_HOME": "/opt/nccl", "NCCL_DEBUG": "INFO"}
+    options = printed(runtime, tree, env=env | {"MIOPEN_USER_DB_PATH": "/tmp/miopen"})
+    assert options >= {"--env=NCCL_IB_HCA=mlx5", "--env=NCCL_IB_TC=41"}
+    assert options & {"--env=NCCL_DEBUG", "--env=NCCL_DEBUG=INFO"}
+    text = " ".join(options)
+    assert text.count("/opt/topo.xml") == 3  # The variable, and both ends of a mount.
+    assert "MIOPEN_USER_DB_PATH" in text
+    assert not re.search("PLUGIN|NCCL_HOME|NCCL_NET|WARN", text)
+    assert "NCCL_NET_PLUGIN" in " ".join(printed(runtime, tree, "--env=NCCL_NET_PLUGIN", env=env))
+
+
+def test_intel_gpus(tmp_path):
+    options = printed("docker", aurora_like(tmp_path / "t"), env={"ZE_AFFINITY_MASK": "0"})
+    assert options >= {"--device=/dev/dri/renderD133", "--env=ZE_AFFINITY_MASK"}
+
+
+def test_an_old_singularity_gets_no_option_that_it_lacks(tmp_path):
+    tree = laptop(tmp_path / "t")
+    options = printed("singularity", tree, "--mount=/a:/b:ro", "--workdir=/w")
+    assert options == {"--bind=/a:/b:ro", "--pwd=/w"}
+    assert "--no-eval" in printed("singularity", tree, "--env=A=$(false)")
 
 
 def test_amd_hygon_and_slingshot_devices(tmp_path):
@@ -69,7 +142,7 @@ def test_amd_hygon_and_slingshot_devices(tmp_path):
     assert options >= {"--device=/dev/kfd", "--device=/dev/dri/renderD128"}
     assert options >= {"--env=ROCR_VISIBLE_DEVICES", f"--group-add={os.getgid()}"}
     assert "--device=/dev/dri/renderD140" not in options
-    assert "--rocm" in printed("apptainer", amd)
+    assert "--rocm" not in printed("apptainer", amd)
     hyhal = "--mount=type=bind,source=/opt/hyhal,destination=/opt/hyhal,readonly"
     assert printed("podman", hygon) >= {"--device=/dev/mkfd", hyhal}
     assert "--device=/dev/cxi0" in printed("docker", cray)
@@ -96,6 +169,10 @@ def test_enroots_whole_life():
         "--mount=/a\\040b:/c:none:x-create=auto,rbind,ro",
         *("--env=NVIDIA_VISIBLE_DEVICES=void", "--env=RANK", "N"),
     ]
+    holder = enroot.preparation(SHARED)[-1].command
+    assert (holder[:2], holder[-5:-2]) == (["enroot", "start"], ["N", "sh", "-c"])
+    joining = enroot.start(SHARED, 1, {"RANK": "1"})[0]
+    assert joining[:5] == ["enroot", "exec", "--env=DISTHELPERS_TREE", "--env=RANK", "PID"]
     assert enroot.removal(WORKSPACE, 2) == ["enroot", "remove", "--force", "N"]
 
 
@@ -106,7 +183,18 @@ def test_dockers_whole_life():
     words, _ = docker.start(WORKSPACE, 1, {})
     assert words[:4] == ["docker", "run", "--rm", "--name=N-1"]
     assert words[-2:] == ["--user=1", "nvcr.io/nvidia/pytorch"]
-    assert docker.removal(WORKSPACE, 2) == ["docker", "rm", "--force", "N-0", "N-1"]
+    assert docker.removal(WORKSPACE, 2) == [
+        "docker",
+        "rm",
+        "--force",
+        "--volumes",
+        "N-0",
+        "N-1",
+        "N-tmp",
+    ]
+    assert {"--cpuset-cpus=2-3", "--volumes-from=N-tmp"} <= set(
+        docker.start(SHARED, 1, {}, [2, 3])[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,6 +205,8 @@ def test_dockers_whole_life():
         ("ubuntu", "apptainer docker", "docker"),
         ("ubuntu", "apptainer", "apptainer"),
         ("a.sif", "apptainer enroot", "apptainer"),
+        ("a.sif", "singularity docker", "singularity"),
+        ("a.sif", "singularity apptainer", "apptainer"),
         ("a.sqsh", "apptainer enroot", "enroot"),
         ("oras://host/a", "apptainer docker", "apptainer"),
     ],
@@ -131,7 +221,17 @@ def test_pyxis_launches_with_its_enroot_and_that_with_cuda(tmp_path):
     Path("enroot").touch(0o755)
     chosen = choose_runtime(parse_container("a", "pyxis"), {"PATH": str(tmp_path)})
     assert chosen is RUNTIMES["enroot"]
-    assert "--env=NVIDIA_DRIVER_CAPABILITIES=all" in printed("enroot", p5(tmp_path / "t"))
+    tree = p5(tmp_path / "t")
+    assert "--env=NVIDIA_DRIVER_CAPABILITIES=compute,utility" in printed("enroot", tree)
+
+    # A launch can look at the image, with a function that enroot calls.
+    enroot = chosen(parse_container("a"), read_access({}, str(tree.root)))
+    (option,) = (word for word in enroot.start(WORKSPACE, 0, {})[0] if "CAPABILITIES" in word)
+    function = option.removeprefix("--conf=/d/conf<").removesuffix(">")
+    for own, added in [("NVIDIA_DRIVER_CAPABILITIES=video", ""), ("A=1", "compute,utility\n")]:
+        Path("environment").write_text(f"{own}\n")
+        done = run("bash", "-c", f"{function}environ", env={"ENROOT_ENVIRON": "environment"})
+        assert done.stdout.rpartition("=")[2] == added
 
 
 def test_the_check_looks_for_the_runtime_and_for_mpirun():

@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 
 from disthelpers import Node
 from disthelpers.doctor import probe
+from disthelpers.doctor.bandwidth_check import Ring, bandwidth_check
 from disthelpers.doctor.facts import Facts
 from disthelpers.doctor.network_checks import network_checks
 from disthelpers.doctor.node_checks import node_checks
 from disthelpers.doctor.problems import Problem, make_check, make_result
 from disthelpers.job.schedulers import Advice
+from disthelpers.launch.protocol import Measured
 from disthelpers.rendezvous.head import Endpoint
 
 GPUS = Facts(installed_gpus=8, cpus=8)
@@ -131,3 +133,31 @@ def test_the_listener_answers_only_its_own_job():
             "secret", "127.0.0.1", dict.fromkeys("ab", Endpoint(*endpoint)), DEADLINE
         )
     assert found == {"a": "", "b": "another host has its address"}
+
+
+def slow(sending, receiving=None):
+    """Judge a ring whose nodes send and receive at these rates."""
+    names = "abcdefgh"[: len(sending)]
+    links = {
+        (names[own], names[other]): Measured(min(rate, (receiving or sending)[other]))
+        for own, rate in enumerate(sending)
+        for other in ((own + 1) % len(names), own - 1)
+    }
+    return findings([bandwidth_check([Ring(names, False, links)])])
+
+
+@pytest.mark.parametrize(
+    ("sending", "receiving", "expected"),
+    [
+        ([100, 95, 80, 100], None, []),
+        ([100, 10, 100], None, [("failure", "b")]),
+        ([100, 100, 50, 100], [100] * 4, [("warning", "c")]),
+        ([100] * 4, [100, 100, 100, 0], [("failure", "d")]),
+        ([10, 10, 100, 100, 100], None, [("failure", "a", "b")]),
+        ([10, 100, 10, 100, 100, 100, 100, 100], None, [("failure", "a", "c")]),
+        ([100, 10], [100, 100], []),
+        ([0, 0, 0], None, [("warning", "a", "b", "c")]),
+    ],
+)
+def test_only_a_node_that_is_slow_towards_a_fast_neighbour_is_named(sending, receiving, expected):
+    assert slow(sending, receiving) == [("bandwidth", *finding) for finding in expected]

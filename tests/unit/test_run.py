@@ -24,7 +24,7 @@ from harness import (
 )
 
 from disthelpers import DistHelpersError, dist_each, dist_run
-from disthelpers.system.processes import signal_tagged
+from disthelpers.system.processes import signal_processes, tagged_targets
 
 HOST = os.uname().nodename
 AWAIT = 'await() { until [ -s "$1" ]; do sleep 0.01; done; }; '
@@ -365,5 +365,5 @@ def test_tagged_processes_are_signalled_parents_first(monkeypatch):
     )
     with subprocess.Popen(["sh", "nest", "0"], env={**os.environ, "DISTHELPERS_TREE": tag}):
         pids = [int(pid) for (pid,) in await_ranks(12)]
-        assert signal_tagged(tag, signal.SIGTERM)
+        assert not signal_processes(tagged_targets(tag, signal.SIGTERM), signal.SIGTERM)
     assert order == pids

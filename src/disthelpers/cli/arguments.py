@@ -56,6 +56,14 @@ def add_framework(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_binding(options: argparse._ActionsContainer) -> None:
+    options.add_argument(
+        "--bind",
+        metavar="gpu|cores|none",
+        help="give each rank its own cores: those nearest its GPU, or any (default: none)",
+    )
+
+
 def add_duration(options: argparse._ActionsContainer, name: str, meaning: str) -> None:
     options.add_argument(name, type=_duration, metavar="T", help=meaning)
 
@@ -75,7 +83,7 @@ def add_pacing(options: argparse._ActionsContainer) -> None:
 
 def add_container_access(options: argparse._ActionsContainer) -> None:
     add = options.add_argument
-    add("--runtime", metavar="NAME", help="docker, podman, apptainer, enroot or pyxis")
+    add("--runtime", metavar="NAME", help="docker, podman, apptainer, singularity, enroot or pyxis")
     add("--mount", dest="mounts", action="append", metavar="PATH[:TARGET][:ro]")
     add("--workdir", metavar="DIR", help="enter this, and do not mount the working directory")
     add("--env", action="append", metavar="NAME[=VALUE]", help="also pass this variable")

@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--path", dest="paths", action="append", metavar="PATH", help="must exist on every node")
     add_check_command(parser)
+    add("--bandwidth", action="store_true", help="also measure the links, and name a slow node")
     add_duration(parser, "--timeout", "for the whole run (default: 60)")
     add("--json", action="store_true", help="print ok, bad_nodes, exclude and checks")
     add_ranks(parser)

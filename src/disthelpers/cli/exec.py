@@ -12,21 +12,29 @@ from ..dist_env import dist_env_changes
 from ..errors import StartError
 from ..job import Job
 from ..rendezvous.frameworks import FRAMEWORKS, choose_framework, find_launcher, misplaced_launcher
+from ..rendezvous.rank_env import check_binding, thread_count
 from ..system import ownership
 from ..system.log import warn
-from .arguments import add_command, add_framework, command_of
+from .arguments import add_binding, add_command, add_framework, command_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_framework(parser)
+    add_binding(parser)
     add_command(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     command = command_of(arguments)
     framework = choose_framework(arguments.framework, command)
+    binding = check_binding(arguments.bind or "none", framework)
     changes, context = dist_env_changes(os.environ, framework, for_this_process=True)
     _warn_of_launcher(command, framework, context.job)
+    if binding != "none":
+        from ..binding.task import bind_task  # Slow to import.
+
+        if share := bind_task(context.job, os.environ, near_gpu=binding == "gpu"):
+            changes |= thread_count(os.environ, share.threads)
     command = FRAMEWORKS[framework].command(command, context, _nameless_path)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and CMD would too.
         signal.signal(number, signal.SIG_DFL)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from .arguments import DURATIONS, add_container_access, add_duration, add_pacing
+from .arguments import DURATIONS, add_binding, add_container_access, add_duration, add_pacing
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._ArgumentGroup, ...]:
     """Add what `run` and `mpirun` share. Return the groups for the start, limits and output."""
     start = parser.add_argument_group("start")
     add_ranks(start)
+    add_binding(start)
     start.add_argument(
         "--check", action="store_true", help="run the doctor first; spares replace bad nodes"
     )

@@ -8,10 +8,14 @@ import resource
 import stat
 from collections.abc import Mapping, Sequence
 
+from ..fabric.config_files import configured_values
 from ..job.schedulers import find_scheduler
 from ..rendezvous.frameworks import TORCHRUN_VARIABLES
 from ..system import ownership
+from ..system.cpus import confining_cpus
+from ..system.gpu_devices import may_open, visible_gpus
 from ..system.gpus import VISIBILITY_MASKS, installed_gpus, mask_entries
+from ..system.memory import memory_limit
 from ..system.record import Record
 from ..system.sysfs import listing, read
 from .request import Mount
@@ -43,40 +47,56 @@ _PASSED = re.compile(
     r"|(DISTHELPERS|PET|TORCHELASTIC|ROLE)_\w+|GROUP_(RANK|WORLD_SIZE)"
     r"|OMP_NUM_THREADS|PYTHONUNBUFFERED|PYTHONFAULTHANDLER|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 )
-# These lead to the host's files or processes.
-_KEPT_OUT = re.compile(r"\w*PATH|LD_\w+|DISTHELPERS_(TREE|PYTHON)")
+# These lead to the host's files, plugins or processes. MIOpen's paths are only for its caches.
+_KEPT_OUT = re.compile(
+    r"(?!MIOPEN_)\w*PATH|LD_\w+|DISTHELPERS_(TREE|PYTHON)"
+    r"|(NCCL|RCCL|UCX|FI)_(\w+_)?(PLUGIN|HOME|ROOT|DIR|CONF_FILE)"
+)
+_NCCLS_INPUTS = ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")  # They describe the host, so they come along.
+_BUILT_IN_NETWORKS = ("socket", "ib")  # Any other NCCL_NET is a plugin's name.
+
+
+class NvidiaGpu(Record):
+    name: str  # Its UUID where that is known, else a number, or "all".
+    number: int | None = None  # The driver's, where we know that too.
 
 
 class Access(Record):
     gpu_vendor: str | None
-    nvidia_ids: Sequence[str]  # This job's GPUs as the driver numbers them, or ["all"].
+    nvidia_gpus: Sequence[NvidiaGpu]  # This job's.
+    cdi_text: str  # The node's CDI files, which name its GPUs for Podman.
     devices: Sequence[str]
     device_groups: Sequence[int]  # Those of the devices that not everyone may use.
     mounts: Sequence[Mount]
+    configured: Mapping[str, str]  # What the libraries' files on the host set.
     limits: Mapping[str, int]  # The most that this process could allow itself; -1 for no limit.
+    cpus: Sequence[int]  # Those that this process is confined to, if it is.
+    memory: int | None  # The limit of its control group, in bytes.
 
 
 def read_access(env: Mapping[str, str], root: str = "") -> Access:
     """Find out what a container needs on this node, or on the copied machine under ``root``."""
     vendor, _ = installed_gpus(root)
-    nvidia_ids = _nvidia_ids(env) if vendor == "nvidia" else []
-    wanted = [f"/dev/infiniband/{name}" for name in listing(f"{root}/dev/infiniband")]
-    wanted += [f"/dev/{name}" for name in listing(f"{root}/dev") if re.fullmatch(r"cxi\d+", name)]
-    if nvidia_ids:
-        wanted.append("/dev/gdrdrv")
-    if vendor in ("amd", "hygon"):
-        # With the GPUs that the job may open, and our mask, the container sees what we see.
-        renders = [f"/dev/dri/{name}" for name in listing(f"{root}/dev/dri") if "renderD" in name]
-        wanted += ["/dev/kfd", "/dev/mkfd"]
-        wanted += [path for path in renders if _can_open(root + path)]
-    existing = [path for path in wanted if os.path.exists(root + path)]
-    devices = [path for path in existing if not os.path.isdir(root + path)]
+    nvidia_gpus = _nvidia_gpus(env, root) if vendor == "nvidia" else []
+    devices = _devices(vendor, root, has_nvidia_gpus=bool(nvidia_gpus))
     files = [os.stat(root + device) for device in devices]
-    groups = sorted({file.st_gid for file in files if not file.st_mode & stat.S_IWOTH})
-    mounts = []
-    if vendor == "hygon" and os.path.isdir(f"{root}/opt/hyhal"):
-        mounts.append(Mount("/opt/hyhal", "/opt/hyhal", is_read_only=True))
-    return Access(vendor, nvidia_ids, devices, groups, mounts, _hard_limits())
+    configured = _configured(env, root)
+    paths = [env.get(name, configured.get(name, "")) for name in _NCCLS_INPUTS]
+    paths += {"hygon": ["/opt/hyhal"], "intel": ["/dev/dri/by-path"]}.get(vendor or "", [])
+    present = [path for path in paths if path.startswith("/") and os.path.exists(root + path)]
+    cdi_files = (f"{it}/{name}" for it in ("/etc/cdi", "/run/cdi") for name in listing(root + it))
+    return Access(
+        gpu_vendor=vendor,
+        nvidia_gpus=nvidia_gpus,
+        cdi_text="".join(read(root + path, limit=2**20) for path in cdi_files),
+        devices=devices,
+        device_groups=sorted({file.st_gid for file in files if not file.st_mode & stat.S_IWOTH}),
+        mounts=[Mount(path, path, is_read_only=True) for path in present],
+        configured=configured,
+        limits=_hard_limits(),
+        cpus=sorted(confining_cpus() or ()),
+        memory=memory_limit(root),
+    )
 
 
 def passed_names(env: Mapping[str, str], *, with_masks: bool) -> list[str]:
@@ -86,7 +106,7 @@ def passed_names(env: Mapping[str, str], *, with_masks: bool) -> list[str]:
     def is_passed(name: str) -> bool:
         if name in EXPECTED_VARIABLES or (with_masks and name in VISIBILITY_MASKS):
             return True
-        if _KEPT_OUT.fullmatch(name) or name in scheduler.private_variables:
+        if _is_kept_out(name, env[name]) or name in scheduler.private_variables:
             return False
         is_ours = ownership.scope_of(env, name) is not None
         is_the_schedulers = name.startswith(scheduler.variable_prefixes)
@@ -95,17 +115,57 @@ def passed_names(env: Mapping[str, str], *, with_masks: bool) -> list[str]:
     return sorted(filter(is_passed, env))
 
 
-def _nvidia_ids(env: Mapping[str, str]) -> list[str]:
-    """Return our GPUs by the driver's numbers or by UUID.
+def _is_kept_out(name: str, value: str) -> bool:
+    return bool(_KEPT_OUT.fullmatch(name)) and value != "none"  # That turns a plugin off.
 
-    In a job, the mask may count within a control group that the container will not be in.
+
+def _configured(env: Mapping[str, str], root: str) -> dict[str, str]:
+    """Return the values of the libraries' files that no variable overrides, without plugins."""
+    values = {
+        name: value
+        for name, (value, _) in configured_values(env, root).items()
+        if _PASSED.fullmatch(name) and name not in env and not _is_kept_out(name, value)
+    }
+    if values.get("NCCL_NET", "").lower() not in _BUILT_IN_NETWORKS:
+        values.pop("NCCL_NET", None)
+    return values
+
+
+def _devices(vendor: str | None, root: str, *, has_nvidia_gpus: bool) -> list[str]:
+    def listed(directory: str, pattern: str) -> list[str]:
+        names = (name for name in listing(root + directory) if re.fullmatch(pattern, name))
+        return [f"{directory}/{name}" for name in names]
+
+    wanted = [*listed("/dev/infiniband", ".*"), *listed("/dev", r"cxi\d+")]
+    of_any_job = []  # Of these, the container gets those that the job may open.
+    if has_nvidia_gpus:
+        wanted.append("/dev/gdrdrv")
+        of_any_job = listed(
+            "/dev/nvidia-caps-imex-channels", r"channel\d+"
+        )  # NVLink between nodes.
+    elif vendor in ("amd", "hygon", "intel"):
+        # With our mask too, the container sees what we see.
+        wanted += ["/dev/kfd", "/dev/mkfd"]
+        of_any_job = listed("/dev/dri", r"renderD\d+")
+    wanted += [path for path in of_any_job if may_open(root + path)]
+    return [it for it in wanted if os.path.exists(root + it) and not os.path.isdir(root + it)]
+
+
+def _nvidia_gpus(env: Mapping[str, str], root: str) -> list[NvidiaGpu]:
+    """Return the GPUs that a program would get on the host.
+
+    In a job, the mask may count within a control group that the container will not be in, and the
+    scheduler's own numbers need not be the driver's.
     """
-    mask = mask_entries(env.get("CUDA_VISIBLE_DEVICES", ""))
-    assigned = find_scheduler(env).own_gpu_ids()
-    if assigned is None:
-        return mask if "CUDA_VISIBLE_DEVICES" in env else ["all"]
-    has_uuids = not all(map(str.isdecimal, mask))
-    return mask if has_uuids else mask_entries(assigned) or mask
+    mask, assigned = env.get("CUDA_VISIBLE_DEVICES"), find_scheduler(env).own_gpu_ids()
+    if mask is None and assigned is None:
+        return [NvidiaGpu("all")]
+    listed, numbered = mask_entries(mask or ""), mask_entries(assigned or "")
+    visible = visible_gpus(env, root)
+    if visible is not None and (mask is not None or len(visible) <= len(numbered)):
+        return [NvidiaGpu(gpu.uuid or str(gpu.number), gpu.number) for gpu in visible]
+    has_uuids = not all(map(str.isdecimal, listed))
+    return [NvidiaGpu(name) for name in (listed if has_uuids else numbered or listed)]
 
 
 def _hard_limits() -> dict[str, int]:
@@ -115,11 +175,3 @@ def _hard_limits() -> dict[str, int]:
     if pid_max.isdecimal() and not 0 <= limits["nproc"] <= int(pid_max):
         limits["nproc"] = int(pid_max)
     return limits
-
-
-def _can_open(device: str) -> bool:
-    try:
-        os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True

@@ -26,8 +26,8 @@ def container_args(
     network and memory, and the working directory.
 
     Args:
-        runtime: ``docker``, ``podman``, ``apptainer``, ``enroot``, or ``pyxis`` for options of
-            srun. The default is the first that this node has.
+        runtime: ``docker``, ``podman``, ``apptainer``, ``singularity``, ``enroot``, or ``pyxis``
+            for options of srun. The default is the first that this node has.
         mounts: Paths to mount, each as ``PATH[:TARGET][:ro]``.
         workdir: Enter this directory, and do not mount the working directory.
         env: More variables, as a mapping or as ``NAME=VALUE``. A name without a value, or with

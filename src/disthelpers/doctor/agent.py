@@ -11,7 +11,7 @@ from contextlib import suppress
 from ..launch.agent.agent import Agent
 from ..launch.agent.child import HIDDEN, Child
 from ..launch.agent.node import NodeContext, describe_node
-from ..launch.protocol import Examine, Examined, LaunchSpec, Probe, Ready
+from ..launch.protocol import Examine, Examined, LaunchSpec, Measure, Probe, Ready
 from ..rendezvous.head import Endpoint
 from ..rendezvous.rank_env import usable_cpus
 from ..system import ownership
@@ -36,12 +36,11 @@ def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
     """Gather this node's facts, call its neighbours, and answer their calls until stopped."""
     node = describe_node(spec, agent.host)
     facts = interface_facts(node.job, node.env, node.peer)
-    own_address = facts.address
     users_address = ownership.users_value(node.env, "MASTER_ADDR")
     if node.job.node_rank == 0 and users_address:  # The ranks would call the head there.
         facts = facts.replace(address=users_address, has_users_address=True)
     endpoint = None
-    if own_address and node.peer:
+    if facts.own_address and node.peer:
         endpoint = Endpoint(facts.address, probe.answer_calls(spec.id, agent.host))
     agent.send(Ready(endpoint))
 
@@ -57,15 +56,24 @@ def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
     if endpoint:
         seconds = min(_CALL_SECONDS + (node.job.num_nodes or 1) / _CALLS_PER_SECOND, seconds_left())
         facts = facts.replace(
-            calls=probe.call_all(spec.id, own_address, order.callees, seconds),
+            calls=probe.call_all(spec.id, facts.own_address, order.callees, seconds),
             bad_names=bad_names(agent.host, order.callees),
         )
     agent.wait(lambda: all(child.has_exited for child in commands.values()), seconds_left())
     facts = facts.replace(
         clock=time.time() - agent.link.now(), failed_commands=list(_failures(commands))
     )
-    agent.send(Examined(vars(facts)))
-    agent.wait(lambda: False)
+    if not task.bandwidth or not endpoint:
+        agent.send(Examined(vars(facts)))
+        agent.wait(lambda: False)
+        return
+
+    from .bandwidth import BandwidthTest  # Few examinations have it.
+
+    test = BandwidthTest(agent, spec.id, facts.own_address, node.env)
+    agent.send(Examined(vars(facts.replace(bandwidth_ports=test.ports))))
+    while True:
+        agent.send(test.measure(agent.expect(Measure)))
 
 
 def _with_local_facts(facts: Facts, node: NodeContext, spec: LaunchSpec, task: Examine) -> Facts:

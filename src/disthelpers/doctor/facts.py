@@ -33,11 +33,13 @@ class Facts(Record):
     interface: str = ""  # The one that leads to the other nodes.
     interface_problem: str = ""
     address: str = ""
+    own_address: str = ""  # The same, but never the user's MASTER_ADDR.
     has_users_address: bool = False  # The head is called at the MASTER_ADDR that the user set.
     mtu: str = ""
     down_interfaces: Sequence[str] = ()
     bad_names: Mapping[str, str] = {}  # LOOPBACK or UNKNOWN, for each node that it looked up.
     calls: Mapping[str, str] = {}  # For each node that it called, the error or "".
+    bandwidth_ports: Sequence[int] = ()
     installed_gpus: int = 0
     mask: str = ""  # The narrowest one, as NAME=VALUE.
     unmasked_gpus: int | None = None
@@ -65,7 +67,13 @@ def interface_facts(job: Job, env: Mapping[str, str], peer: str | None) -> Facts
         problem = str(error).replace(f" on {os.uname().nodename};", ";")
         return Facts(interface_problem=problem, down_interfaces=down)
     mtu = read(f"/sys/class/net/{address.interface.partition(':')[0]}/mtu")
-    return Facts(interface=address.interface, address=address.ip, mtu=mtu, down_interfaces=down)
+    return Facts(
+        interface=address.interface,
+        address=address.ip,
+        own_address=address.ip,
+        mtu=mtu,
+        down_interfaces=down,
+    )
 
 
 def bad_names(own: str, others: Iterable[str]) -> dict[str, str]:

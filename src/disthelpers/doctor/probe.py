@@ -5,7 +5,7 @@ from __future__ import annotations
 import selectors
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -18,23 +18,28 @@ _PADDING = "x" * 20_000
 _LIMIT = 2 * len(_PADDING)
 
 
-def answer_calls(secret: str, node: str) -> int:
-    """Answer those who know the secret, for as long as this process lives. Return the port."""
+def serve(secret: str, answer: Callable[[socket.socket], object]) -> int:
+    """Answer each caller who knows the secret, as long as this process lives. Return the port."""
     listener, callers = listen(0), Connections(_LIMIT)
     callers.selector.register(listener, selectors.EVENT_READ)
 
-    def serve() -> None:
+    def accept() -> None:
         while True:
             for connection, _, message in callers.messages(3600):
                 with connection:
                     if message.get("secret") == secret:
-                        send(connection, {"node": node, "padding": _PADDING})
+                        answer(connection)
             with suppress(OSError):
                 connection, endpoint = listener.accept()
                 callers.add(connection, endpoint[:2])
 
-    start_thread(serve)
+    start_thread(accept)
     return int(listener.getsockname()[1])
+
+
+def answer_calls(secret: str, node: str) -> int:
+    """Answer `call_all`, and return the port."""
+    return serve(secret, lambda connection: send(connection, {"node": node, "padding": _PADDING}))
 
 
 def whom_to_call(nodes: Sequence[str]) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 from ..diagnosis.evidence import NodeLoss
@@ -21,6 +21,7 @@ from ..rendezvous.frameworks import script_to_run
 from ..system import arguments, network
 from ..system.clock import countdown
 from ..system.signals import signal_name
+from .bandwidth_check import bandwidth_check, measure
 from .facts import Facts
 from .network_checks import network_checks
 from .node_checks import node_checks
@@ -40,6 +41,7 @@ def dist_doctor(
     *,
     paths: Iterable[str | os.PathLike[str]] = (),
     check_commands: Sequence[str] = (),
+    bandwidth: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
@@ -56,6 +58,7 @@ def dist_doctor(
         command: A command whose program and script must exist on every node. It is not run.
         paths: Files that must exist on every node.
         check_commands: Shell lines that must succeed on every node.
+        bandwidth: Also measure the links between neighbouring nodes, for a few seconds.
         timeout: Seconds for the whole examination. The nodes get half of them to answer.
         nproc_per_node: The ranks that each node must have room for. The default is its slots.
         nodes: Examine only the job's first N nodes, or those of a hostlist or a list.
@@ -73,6 +76,7 @@ def dist_doctor(
         programs=words[:1],
         paths=[*script_to_run(words), *arguments.check_words("paths", paths)],
         commands=arguments.check_words("check_commands", check_commands),
+        bandwidth=bool(bandwidth),
     )
     directory = arguments.working_directory(cwd)
     with launch_context(AgentOptions(srun_args, start_timeout=timeout), cancel) as context:
@@ -87,8 +91,15 @@ def examine(
     """Gather the nodes' facts and judge them. ``command`` gives the directory and the variables."""
     hosts = [node.name for node in nodes]
     spec = make_spec(context, task, command.replace(grace=0), nodes, OutputOptions())
+    components: dict[int, list[Node]] = {}
+    for node in nodes:
+        components.setdefault(context.transport.component(node.name), []).append(node)
+    seconds_left = countdown(timeout)
     with AgentGroup(context, spec, hosts) as agents:
-        facts = _gather_facts(agents, timeout)
+        facts = _gather_facts(agents, seconds_left)
+        names = [[node.name for node in group] for group in components.values()]
+        rings = measure(agents, names, facts, seconds_left) if task.bandwidth else None
+        agents.stop(at_most=seconds_left())
     if number := agents.cancelled_by:
         raise Cancelled(signal_name(number), number)
 
@@ -96,19 +107,19 @@ def examine(
     checks = [make_check(ANSWER, everyone, _silent_nodes(context, agents, facts))]
     if facts and (len(hosts) > 1 or facts[hosts[0]].interface_problem):
         checks += network_checks(facts)
-    components: dict[int, list[tuple[Node, Facts]]] = {}
-    for node in nodes:
-        if node.name in facts:
-            component = context.transport.component(node.name)
-            components.setdefault(component, []).append((node, facts[node.name]))
+    if rings is not None:
+        checks.append(bandwidth_check(rings))
+    groups = (
+        [(node, facts[node.name]) for node in group if node.name in facts]
+        for group in components.values()
+    )
     advice = context.scheduler.advice
-    checks += node_checks(list(components.values()), advice, has_commands=bool(task.commands))
+    checks += node_checks(list(filter(None, groups)), advice, has_commands=bool(task.commands))
     return make_result(len(hosts), checks, advice)
 
 
-def _gather_facts(agents: AgentGroup, timeout: float) -> dict[str, Facts]:
+def _gather_facts(agents: AgentGroup, seconds_left: Callable[[], float]) -> dict[str, Facts]:
     """Return the facts of the nodes that answer. Each stage leaves some time for the next."""
-    seconds_left = countdown(timeout)
     if not agents.start(lambda: seconds_left() / 2, need_all=False):
         return {}
     ready = agents.gather(Ready, seconds_left() / 2, need_all=False)
@@ -121,7 +132,6 @@ def _gather_facts(agents: AgentGroup, timeout: float) -> dict[str, Facts]:
             host, Probe({name: endpoints[name] for name in callees.get(host, ())}, deadline)
         )
     reports = agents.gather(Examined, _REPORTING_SHARE * seconds_left(), need_all=False)
-    agents.stop(at_most=seconds_left())
     return {host: Facts(**reports[host].facts) for host in agents.hosts if host in reports}
 
 

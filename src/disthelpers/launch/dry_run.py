@@ -5,13 +5,15 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..binding.shares import Share
 from ..errors import DistHelpersError
 from ..hostlists import compress_hostlist
 from ..rendezvous.frameworks import FRAMEWORKS, Peer
 from ..rendezvous.head import Endpoint
-from ..rendezvous.rank_env import task_variables
+from ..rendezvous.rank_env import task_variables, thread_count
 from ..system import log, ownership, settings
-from .agent.node import describe_node, shared_environment
+from ..system.cpus import cpu_list
+from .agent.node import bind_ranks, describe_node, shared_environment
 from .agent.ranks import rank_commands, ranks_on_node
 from .agent.workspace import WorkspacePlan
 from .coordinator.attempts import RunPlan
@@ -32,7 +34,14 @@ def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
             rows.append(("step", shlex.join(remote.words)))
     with log.redirected(lambda _kind, _text: None):  # Its warnings would be about this host.
         command, env = _first_rank(spec, layout)
-    rows.append(("rank 0", _in_container(spec, layout.hosts[0], command, env)))
+    ranks = plan.counts(layout)[0]
+    shares = _binding(context, spec, ranks, rows)
+    if shares:
+        env = ownership.applied(env, thread_count(env, shares[0].threads))
+    started = 1 if plan.mpirun or FRAMEWORKS[plan.framework].per_node else ranks
+    workspace = WorkspacePlan(spec, layout.hosts[0], env, started)
+    cpus = shares[0].cpus if shares and not plan.mpirun else ()
+    rows.append(("rank 0", _in_container(spec, workspace, command, env, cpus)))
     rows.append(("variables", "as this host would set them; a launch picks the address and ports"))
     rows += (("", line) for line in _changes(context.env, env))
     return "".join(f"{name:<9} {value}\n" for name, value in rows)
@@ -58,6 +67,22 @@ def _nodes(layout: Layout) -> Iterator[_Row]:
         yield "spare", compress_hostlist(node.name for node in layout.spares)
 
 
+def _binding(context: LaunchContext, spec: LaunchSpec, ranks: int, rows: list[_Row]) -> list[Share]:
+    """Add the rows for the head's ranks, and return their shares, if this host can know them."""
+    head = spec.first_hosts[0]
+    if spec.binding == "none":
+        return []
+    if context.job.node_name != head:
+        rows.append(("bind", f"{spec.binding}; a dry run on {head} shows its ranks' CPUs"))
+        return []
+    rows.append(("bind", f"{spec.binding}; on {head}:"))
+    with log.redirected(lambda kind, text: rows.append(("", f"{kind}: {text}"))):
+        shares = bind_ranks(spec, describe_node(spec, head), ranks)
+    for rank, share in enumerate(shares):
+        rows.append(("", f"rank {rank}: CPUs {cpu_list(share.cpus)}, {share.threads} thread(s)"))
+    return shares
+
+
 def _first_rank(spec: LaunchSpec, layout: Layout) -> tuple[Sequence[str], Mapping[str, str]]:
     head = layout.hosts[0]
     peers = [Peer(host, slots, host) for host, slots in zip(layout.hosts, layout.slots)]
@@ -74,13 +99,16 @@ def _first_rank(spec: LaunchSpec, layout: Layout) -> tuple[Sequence[str], Mappin
 
 
 def _in_container(
-    spec: LaunchSpec, host: str, command: Sequence[str], env: Mapping[str, str]
+    spec: LaunchSpec,
+    workspace: WorkspacePlan,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    cpus: Sequence[int],
 ) -> str:
     if spec.container is None:
         return shlex.join(command)
-    workspace = WorkspacePlan(spec, host, env)
     try:
-        words, _ = workspace.choose_runtime(spec.container).start(workspace, 0, env)
+        words, _ = workspace.choose_runtime(spec.container).start(workspace, 0, env, cpus)
     except DistHelpersError as error:  # The nodes may have a runtime that this host lacks.
         return f"{shlex.join(command)}  # in the container; here: {error}"
     return shlex.join([*words, *command])

@@ -12,7 +12,7 @@ from ..system.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..system.literals import RuntimeName
+    from ..system.literals import Binding, RuntimeName
 
 DEFAULT_START_TIMEOUT = 120.0
 DEFAULT_NODE_TIMEOUT = 60.0
@@ -26,6 +26,7 @@ class Command(Record):
     variables: Mapping[str, str | None] = {}  # Changes to the environment of the command alone.
     container: Container | None = None
     grace: float | None = None  # None for the default, which depends on the scheduler.
+    binding: Binding = "none"
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Command:
         """Return the command with more variables."""

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..containers.request import Container
-    from ..system.literals import FrameworkName
+    from ..system.literals import Binding, FrameworkName
 
 INSPECTION_SECONDS = 12  # The deadline for `Inspected`.
 HEARTBEATS = 12  # How many an agent sends in one node time-out.
@@ -79,6 +79,7 @@ class Examine(Task):
     programs: Sequence[str]
     paths: Sequence[str]
     commands: Sequence[str]
+    bandwidth: bool = False  # `Measure` will follow.
 
 
 class Survey(Task):
@@ -134,6 +135,7 @@ class LaunchSpec(Message):
     is_grace_given: bool = False  # The user has set it, so it holds after any cancel.
     must_clean_up: bool = False  # If the scheduler killed the agents, something would be left.
     stdin: InputOptions | None = None
+    binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
 
     @property
@@ -151,6 +153,15 @@ class Probe(Message):
     """For the doctor: call these nodes, and report by the deadline."""
 
     callees: Mapping[str, Endpoint]
+    deadline: float  # On the coordinator's clock.
+
+
+class Measure(Message):
+    """For the doctor: measure the bandwidth to this neighbour, and serve the other meanwhile."""
+
+    address: str
+    ports: Sequence[int]
+    over_rdma: bool
     deadline: float  # On the coordinator's clock.
 
 
@@ -267,6 +278,12 @@ class Examined(Message):
     """The answer to `Probe`."""
 
     facts: Mapping[str, Any]  # The fields of the doctor's `Facts`.
+
+
+class Measured(Message):
+    gigabits: float  # A second.
+    error: str = ""
+    adapter: str = ""  # Over RDMA, the slowest of the measuring node's.
 
 
 class GaveUp(Message):

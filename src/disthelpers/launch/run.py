@@ -12,9 +12,10 @@ from ..diagnosis.progress import Limits
 from ..errors import DistHelpersError, InputError
 from ..job import Job, Node
 from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
+from ..rendezvous.rank_env import check_binding
 from ..retry import RetryPolicy
 from ..system import arguments
-from ..system.literals import FrameworkName, RuntimeName
+from ..system.literals import Binding, FrameworkName, RuntimeName
 from ..system.log import STDERR, STDOUT, report_failure, warn
 from .coordinator import summary
 from .coordinator.attempts import Attempts, RunPlan
@@ -46,6 +47,7 @@ def dist_run(
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
     spare: int = 0,
+    bind: Binding = "none",
     fabric: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     srun_args: Sequence[str] = (),
     cwd: str | os.PathLike[str] | None = None,
@@ -99,6 +101,8 @@ def dist_run(
         nproc_per_node: Ranks on each node, or ``"gpu"`` for one a GPU. The default is its slots.
         nodes: Use only the job's first N nodes, or those of a hostlist or a list.
         spare: Hold this many nodes back, to replace those that fail.
+        bind: Give each rank its own share of the job's cores: ``"gpu"`` for those on its GPU's NUMA
+            node, or ``"cores"`` for any.
         fabric: Presets and site files, or ``"none"``. The default is what `load_fabric_env` has
             loaded, else ``DISTHELPERS_FABRIC``, else ``"auto"``.
         srun_args: More options for srun.
@@ -169,9 +173,11 @@ def dist_run(
     if input_options and input_options.is_terminal:
         limits = _without_time_outs(limits)
     shell_checks = arguments.check_words("check_commands", check_commands)
+    framework = choose_framework(framework, to_run.words, to_run.directory)
+    to_run = to_run.replace(binding=check_binding(bind, framework))
     plan = RunPlan(
         command=to_run,
-        framework=choose_framework(framework, to_run.words, to_run.directory),
+        framework=framework,
         mpirun=None if mpirun is None else arguments.check_command(mpirun, "mpirun"),
         limits=limits,
         retry=RetryPolicy(tries, wait, backoff, max_wait, jitter, retry_on),

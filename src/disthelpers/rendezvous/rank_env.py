@@ -14,12 +14,19 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from ..errors import InputError
 from ..job import Job
 from ..job.addresses import address_in_job
 from ..job.schedulers import Scheduler, TaskLayout
 from ..system import network, ownership, settings
+from ..system.arguments import check_choice
 from ..system.log import warn
 from ..system.ownership import Changes
+from .frameworks import FRAMEWORKS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..system.literals import Binding, FrameworkName
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _THREADS = "OMP_NUM_THREADS"
@@ -106,10 +113,26 @@ def thread_variables(
     cpus = min(cpus, at_most or cpus)
     if ranks > cpus:
         warn(f"{ranks} ranks share {cpus} CPU(s); {scheduler.advice.more_cpus}")
+    return thread_count(env, max(1, min(cpus, len(os.sched_getaffinity(0))) // ranks))
+
+
+def thread_count(env: Mapping[str, str], threads: int) -> Changes:
+    """Tell OpenMP how many threads to use, unless the user or the site has."""
     if ownership.users_value(env, _THREADS) or ownership.is_kept_unset(env, _THREADS):
         return {}
-    threads = max(1, min(cpus, len(os.sched_getaffinity(0))) // ranks)
     return ownership.claim(_THREADS, str(threads), "threads")
+
+
+def check_binding(binding: Binding, name: FrameworkName) -> Binding:
+    """Return how to bind the processes that are started for this framework."""
+    check_choice("binding", binding, ("gpu", "cores", "none"))
+    if binding != "none" and FRAMEWORKS[name].launchers:
+        raise InputError(
+            f"{name} starts the ranks itself, so `bind` cannot reach them; start your script "
+            "without it, or have it start `disthelpers exec --bind`"
+        )
+    # A node's only process uses all its GPUs, and so all its cores.
+    return "cores" if binding == "gpu" and FRAMEWORKS[name].per_node else binding
 
 
 def usable_cpus(scheduler: Scheduler) -> int:

@@ -12,7 +12,8 @@ FrameworkName = Literal[
     "torch", "torchrun", "tensorflow", "jax", "accelerate", "deepspeed", "lightning"
 ]
 HostfileFormat = Literal["openmpi", "deepspeed", "mpich", "intel", "pbs", "plain"]
-RuntimeName = Literal["enroot", "podman", "docker", "apptainer", "pyxis"]
+RuntimeName = Literal["enroot", "podman", "docker", "apptainer", "singularity", "pyxis"]
+Binding = Literal["gpu", "cores", "none"]
 Cause = Literal["program", "memory", "hardware", "network", "hang", "unknown"]
 ProcessState = Literal["running", "asleep", "disk-wait", "stopped"]
 CheckStatus = Literal["ok", "warning", "failure"]

@@ -71,10 +71,10 @@ def signal_trees(trees: Iterable[ProcessTree], number: int) -> None:
     If the command has no handler for it, as torchrun and shells have none, its workers get it.
     """
     if number in STOP_SIGNALS or number == signal.SIGCONT:
-        _kill([-tree.pid for tree in trees], number)
+        signal_processes([-tree.pid for tree in trees], number)
     else:
         roots = [tree.pid for tree in trees if tree.status is None]
-        _kill(_handlers(roots, number, ProcessTable(_bystanders())), number)
+        signal_processes(_handlers(roots, number, ProcessTable(_bystanders())), number)
 
 
 def ask_to_stop(trees: Sequence[ProcessTree], number: int, *, is_sent: bool = False) -> list[int]:
@@ -88,25 +88,26 @@ def ask_to_stop(trees: Sequence[ProcessTree], number: int, *, is_sent: bool = Fa
     handlers = [pid for pid in targets if procfs.handles_signal(pid, number)]
     if is_sent:  # It went to our descendants, which a container's processes are not.
         reached = set(table.with_descendants(list(_members(table, leaders))))
-        _kill([pid for pid in targets if pid not in reached], number)
+        signal_processes([pid for pid in targets if pid not in reached], number)
     else:
         # A signal for a whole group also reaches a process that is being forked just now.
         groups = leaders - {table.ids[pid].group for pid in members.difference(targets)}
         others = [pid for pid in targets if table.ids[pid].group not in groups]
-        _kill([*(-group for group in groups), *others], number)
-    _kill(members, signal.SIGCONT)
+        signal_processes([*(-group for group in groups), *others], number)
+    signal_processes(members, signal.SIGCONT)
     return handlers
 
 
-def signal_tagged(tag: str, number: int) -> bool:
-    """Signal trees that another program started, as we would our own. Say if there were any."""
+def tagged_targets(tag: str, number: int, known: Collection[int] = ()) -> list[int]:
+    """Return who gets a signal in trees that another program started, as in our own.
+
+    The ``known`` processes belong to them too: another user's tag cannot be read.
+    """
     table = ProcessTable()
-    members = _members(table, tags={tag})
+    members = _members(table, tags={tag}, known=known)
     if number in STOP_SIGNALS:
-        _kill(_stop_targets(members, number, table), number)
-    else:
-        _kill(_handlers(_roots(members, table), number, table), number)
-    return bool(members)
+        return _stop_targets(members, number, table)
+    return _handlers(_roots(members, table), number, table)
 
 
 def own_descendants() -> list[int]:
@@ -171,7 +172,7 @@ def _stop(
         warn(f"killing {len(members)} process(es) on {os.uname().nodename} that outlived SIGTERM")
     seconds_left = countdown(_KILL_SECONDS)
     while members and seconds_left() > 0:
-        _kill(members, signal.SIGKILL)
+        signal_processes(members, signal.SIGKILL)
         pause(0.01)
         members = find_members(members)
     if members:
@@ -237,8 +238,14 @@ def _only_cleans_up(pid: int) -> bool:
     return procfs.program(pid) == "bash" and procfs.handles_signal(pid, signal.SIGVTALRM)
 
 
-def _kill(pids: Iterable[int], number: int) -> None:
-    """Signal those of the processes that still exist. A negative id is a process group's."""
+def signal_processes(pids: Iterable[int], number: int) -> list[int]:
+    """Signal the processes, and return those that we may not. A negative id is a group's."""
+    refused = []
     for pid in pids:
-        with suppress(ProcessLookupError, PermissionError):
+        try:
             os.kill(pid, number)
+        except PermissionError:
+            refused.append(pid)
+        except ProcessLookupError:
+            continue
+    return refused

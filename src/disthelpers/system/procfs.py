@@ -26,7 +26,7 @@ def program(pid: int) -> str:
     try:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except OSError:
-        return ""
+        return read(pid, "comm").strip()  # That of another user's process can still be read.
 
 
 def initial_environment(pid: int) -> dict[str, str]:

@@ -65,6 +65,8 @@ class Agent:
         self.readers: dict[int, Callable[[], None]] = {}  # For a task's own descriptors.
         self.writers: dict[int, Callable[[], None]] = {}
         self.clean_up = ExitStack()  # It is closed once all processes have ended.
+        # A container's own limit is not our control group's, so only its runtime can tell.
+        self.has_container_run_out_of_memory: Callable[[], bool] = lambda: False
         self._inbox, self._scheduler, self._ancestor = inbox, scheduler, ancestor
         self._spec: LaunchSpec  # From `serve` on.
         self._inspector: Inspector | None = None
@@ -149,7 +151,10 @@ class Agent:
             # A step has the highest status of its tasks, which must not be that of our SIGTERM.
             self.status = 1 if was_stopped else status
         exit = ProcessExit(process, self.host, status, self.link.now(), was_stopped=was_stopped)
-        if status and memory.oom_kills() > self._oom_kills:
+        was_killed = status == 128 + signal.SIGKILL and not was_stopped
+        if (status and memory.oom_kills() > self._oom_kills) or (
+            was_killed and self.has_container_run_out_of_memory()
+        ):
             advice = self._scheduler.advice.more_memory
             exit = exit.replace(oom_kill=OomKill(memory.memory_limit(), advice))
         self.send(protocol.Exited(child.with_details(exit) if child else exit))

@@ -33,6 +33,7 @@ class ChildOptions(Record):
     log: int | None = None  # A descriptor from `LogFiles`.
     gets_warning_signals: bool = True
     stdin: InputOptions | None = None  # Without it, the child reads /dev/null.
+    cpus: Sequence[int] = ()  # Without any, the child may use all of ours.
 
 
 HIDDEN = ChildOptions(is_shown=False)
@@ -44,8 +45,17 @@ class Lines(Record):
     labelled: bytes
 
 
-def _spawn(command: Sequence[str], streams: Sequence[int], env: Mapping[str, str]) -> int:
+def _spawn(
+    command: Sequence[str], streams: Sequence[int], cpus: Sequence[int], env: Mapping[str, str]
+) -> int:
     """Start a command in a new process group. `subprocess` would cost every agent a slow import."""
+    if cpus:  # A child starts on the CPUs of the thread that has started it.
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cpus)
+        try:
+            return _spawn(command, streams, (), env)
+        finally:
+            os.sched_setaffinity(0, allowed)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our PATH, not env's.
     return os.posix_spawnp(
         command[0],
@@ -79,7 +89,9 @@ class Child:
         self.pipes = {stdout: (STDOUT, buffer()), stderr: (STDERR, buffer())}
         streams = (its_stdin, its_stdout, its_stderr)
         try:
-            self.tree = ProcessTree(command, env, partial(_spawn, command, streams), tag)
+            self.tree = ProcessTree(
+                command, env, partial(_spawn, command, streams, options.cpus), tag
+            )
         finally:
             for descriptor in streams:
                 os.close(descriptor)

@@ -7,7 +7,7 @@ request to the head's agent, and the agent of the node in question starts MPI's 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ...containers.access import passed_names
 from ...diagnosis.evidence import Process
@@ -15,13 +15,15 @@ from ...errors import DeadlineError, DistHelpersError, StartError
 from ...hostfile import FORMATS
 from ...rendezvous import rank_env
 from ...system import limits, ownership
+from ...system.processes import own_descendants, signal_processes, tagged_targets
 from ..protocol import LaunchSpec, RunMpi, StartDaemon, StartFailed
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
-from .mpi_flavours import Flavour, Setup, flavour_of, rank_script
+from .mpi_flavours import Flavour, RankBinding, Setup, flavour_of, rank_script
 from .node import (
     all_slots,
     await_start,
+    bind_ranks,
     claim_gpus,
     describe_node,
     prepare_node,
@@ -57,6 +59,8 @@ class _MpiNode:
         self._workspace = NodeWorkspace(agent, spec, self._node.env)
         self._env = dict(self._node.env)
         self._started: list[Child] = []
+        self._rank_tag = f"{agent.tag}rank"
+        self._rank_pids: dict[int, int] = {}  # Of the shells around the ranks that still run.
 
     def run(self) -> None:
         agent, node = self._agent, self._node
@@ -72,11 +76,15 @@ class _MpiNode:
             start = await_start(agent, node)
             self._env = shared_environment(node, start, node.own.slots or 1)
             claim_gpus(agent, self._spec, node, node.own.slots or 1)
+            shares = bind_ranks(self._spec, node, node.own.slots or 1)
         if self._spec.container:
             self._env |= _ALLOW_ROOT
         # We signal the ranks ourselves, since mpirun would give them only one second to stop.
-        agent.relay.rank_tag = f"{agent.tag}rank"
-        self._env["DISTHELPERS_RANK_SCRIPT"] = self._workspace.save("rank", self._rank_script())
+        agent.relay.signal_ranks = self._signal_ranks
+        bindings = [(it.cpus, rank_env.thread_count(self._env, it.threads)) for it in shares]
+        self._env["DISTHELPERS_RANK_SCRIPT"] = self._workspace.save(
+            "rank", self._rank_script(bindings)
+        )
         if flavour:
             agent.handle(StartDaemon, self._start_daemon)  # mpirun may take its host for remote.
             self._start_mpirun(flavour, start.head.address)
@@ -160,14 +168,29 @@ class _MpiNode:
         self._agent.readers[pipe] = read
         return path
 
-    def _on_rank_exit(self, line: bytes) -> None:
-        rank, status, *is_open_mpi = map(int, line.split())
+    def _signal_ranks(self, number: int, is_sent: bool) -> bool:
+        known = self._rank_pids.values() if self._workspace.hides_processes else ()
+        targets = tagged_targets(self._rank_tag, number, known)
+        # The scheduler has signalled our descendants, which a container's processes may not be.
+        reached = own_descendants() if is_sent else ()
+        refused = signal_processes((pid for pid in targets if pid not in reached), number)
+        self._workspace.signal_inside(refused, number)
+        return bool(targets)
+
+    def _on_rank_event(self, line: bytes) -> None:
+        event, *numbers = line.split()
+        if event == b"started":
+            rank, pid = map(int, numbers)
+            self._rank_pids[rank] = pid
+            return
+        rank, status, *is_open_mpi = map(int, numbers)
+        self._rank_pids.pop(rank, None)
         # Hydra lets the others run on when a rank fails without having called MPI_Init.
         seconds = _SECONDS_AFTER_DAEMON if is_open_mpi else _SECONDS_AFTER_RANK
         process = Process(f"rank {rank}", rank, mpirun_seconds=seconds)
         self._agent.report_exit(process, status)
 
-    def _rank_script(self) -> str:
+    def _rank_script(self, bindings: Sequence[RankBinding]) -> str:
         """Return the script that gives a rank its variables and becomes the user's command.
 
         It restores what we hid from mpirun, and what mpirun replaces with the head's values.
@@ -184,10 +207,10 @@ class _MpiNode:
         values = {name: self._env[name] for name in names if is_restored(name)}
         values |= rank_env.task_variables(job, self._node.layout, scheduler)
         aliases = {"NPROC_PER_NODE": "LOCAL_WORLD_SIZE", **scheduler.rank_aliases}
-        exits = self._serve_pipe("exits", self._on_rank_exit)
+        events = self._serve_pipe("events", self._on_rank_event)
         command = self._spec.command
         # A POSIX shell drops names such as BASH_FUNC_module%%, in which bash exports functions.
         dropped = [f"{name}={self._env[name]}" for name in names if not name.isidentifier()]
         if dropped and "=" not in command[0]:
             command = ["env", "--", *dropped, *command]
-        return rank_script(command, values, aliases, self._agent.relay.rank_tag, exits)
+        return rank_script(command, values, aliases, self._rank_tag, events, bindings)

@@ -14,6 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...system.literals import HostfileFormat
 
+RankBinding = tuple[Sequence[int], Mapping[str, "str | None"]]  # A rank's CPUs, and its variables.
+
 
 class Setup(Record):
     """What the head's agent has prepared for mpirun."""
@@ -113,12 +115,14 @@ def rank_script(
     values: Mapping[str, str],
     aliases: Mapping[str, str],
     tag: str,
-    exits: str,
+    events: str,
+    bindings: Sequence[RankBinding],
 ) -> str:
     """Return a script that runs a rank, under any flavour.
 
     It exports ``values``, the rank variables and ``aliases`` of those, and marks the rank with
-    ``tag``. It writes the rank's status to the pipe ``exits``, since mpirun does not pass it on.
+    ``tag``. To the pipe ``events`` it writes its process id, and later the rank's status, which
+    mpirun does not pass on. It applies the local rank's entry of ``bindings``, if there are any.
     """
     words = {name: shlex.quote(value) for name, value in values.items() if name.isidentifier()}
     for name in _OPEN_MPI_RANKS:
@@ -126,12 +130,30 @@ def rank_script(
     words |= {alias: words[name] for alias, name in aliases.items()}
     words[TREE_VARIABLE] = f'"${TREE_VARIABLE}":{shlex.quote(tag)}'
     exports = "".join(f"export {name}={word}\n" for name, word in words.items())
-    return f"""{exports}set -- {shlex.join(command)}
+    return f"""{exports}{_binding_lines(bindings)}set -- {shlex.join(command)}
 trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU
+echo "started $RANK $$" 1<>{shlex.quote(events)}
 (exec "$@")
 status=$?
-echo "$RANK $status ${{OMPI_COMM_WORLD_RANK:+1}}" 1<>{shlex.quote(exits)}
+echo "exited $RANK $status ${{OMPI_COMM_WORLD_RANK:+1}}" 1<>{shlex.quote(events)}
 exit $status
+"""
+
+
+def _binding_lines(bindings: Sequence[RankBinding]) -> str:
+    cases = []
+    for local_rank, (cpus, variables) in enumerate(bindings):
+        exports = (
+            f"; export {name}={shlex.quote(value or '')}" for name, value in variables.items()
+        )
+        mask = sum(1 << cpu for cpu in cpus)
+        cases.append(f"{local_rank}) taskset -p {mask:x} $$ >/dev/null{''.join(exports)} ;;\n")
+    if not cases:
+        return ""
+    return f"""if command -v taskset >/dev/null; then case $LOCAL_RANK in
+{"".join(cases)}esac
+else echo "disthelpers: warning: rank $RANK is not bound, as taskset was not found" >&2
+fi
 """
 
 

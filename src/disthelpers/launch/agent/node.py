@@ -21,6 +21,10 @@ from ...system.record import Record
 from ..protocol import LaunchSpec, Ready, Start
 from .agent import Agent
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...binding.shares import Share
+
 _DESCRIPTORS_PER_RANK = 5  # Three pipes, a log, and the mark on a GPU.
 
 
@@ -105,8 +109,7 @@ def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) ->
 
     A mark is a name among the kernel's abstract sockets, so it ends with the agent.
     """
-    chosen = spec.container.variables if spec.container else {}
-    env = {**node.env} | {name: value for name, value in chosen.items() if value is not None}
+    env = _commands_environment(spec, node)
     mask = narrowest_mask(env)
     gpus = mask_entries(env[mask.name]) if mask else list(map(str, range(node.own.gpus or 0)))
     taken = []
@@ -123,6 +126,27 @@ def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) ->
             f"another launch of this job also uses GPU {','.join(taken)}; give each its own with "
             f"--env {mask.name if mask else 'CUDA_VISIBLE_DEVICES'}=LIST, or use --nodes"
         )
+
+
+def bind_ranks(spec: LaunchSpec, node: NodeContext, ranks: int) -> list[Share]:
+    """Return each local rank's share of the CPUs, or none if the ranks stay unbound."""
+    if spec.binding == "none":
+        return []
+
+    from ...binding.node import are_the_jobs, gpus_of_ranks, share_out  # Most launches do without.
+
+    cpus = os.sched_getaffinity(0)
+    if not are_the_jobs(cpus, node.scheduler, node.cpus):
+        return []
+    gpus = (
+        gpus_of_ranks(ranks, _commands_environment(spec, node)) if spec.binding == "gpu" else None
+    )
+    return share_out(cpus, ranks, gpus, node.cpus)
+
+
+def _commands_environment(spec: LaunchSpec, node: NodeContext) -> dict[str, str]:
+    chosen = spec.container.variables if spec.container else {}
+    return {**node.env} | {name: value for name, value in chosen.items() if value is not None}
 
 
 def shared_environment(node: NodeContext, start: Start, ranks: int) -> dict[str, str]:

@@ -17,6 +17,7 @@ from .node import (
     NodeContext,
     all_slots,
     await_start,
+    bind_ranks,
     claim_gpus,
     describe_node,
     prepare_node,
@@ -35,15 +36,21 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
     framework = FRAMEWORKS[task.framework]
     node = describe_node(spec, agent.host, one_process=framework.per_node)
     prepare_node(spec, node)
-    workspace = NodeWorkspace(agent, spec, node.env)
+    workspace = NodeWorkspace(agent, spec, node.env, node.job.local_world_size or 1)
     workspace.prepare(announces=node.job.node_rank == 0)
     with agent.starting():
         start = await_start(agent, node, needs_port=framework.ports_variable is not None)
         shared = shared_environment(node, start, ranks_on_node(node, task))
         claim_gpus(agent, spec, node, ranks_on_node(node, task))
+        shares = bind_ranks(spec, node, ranks_on_node(node, task))
     launcher = task.framework if framework.launchers else None
     for job, command, env in rank_commands(spec, task, node, shared, start.peers, workspace.save):
-        workspace.start(command, env, _rank_options(agent, spec, job, launcher))
+        options = _rank_options(agent, spec, job, launcher)
+        if shares:
+            share = shares[job.local_rank or 0]
+            env = ownership.applied(env, rank_env.thread_count(env, share.threads))
+            options = options.replace(cpus=share.cpus)
+        workspace.start(command, env, options)
     _pass_input(agent)
 
     def have_exited() -> bool:

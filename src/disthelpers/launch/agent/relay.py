@@ -7,10 +7,10 @@ children themselves.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...system import procfs
-from ...system.processes import ask_to_stop, signal_tagged, signal_trees
+from ...system.processes import ask_to_stop, signal_trees
 from ...system.signals import STOP_SIGNALS
 from .child import Child
 
@@ -20,8 +20,9 @@ COPY_SECONDS = 10
 
 class SignalRelay:
     def __init__(self, children: Sequence[Child]) -> None:
-        # If our children start the ranks, this tag marks those, and they get the signals instead.
-        self.rank_tag = ""
+        # If our children start the ranks, those get the signals instead. This takes a signal and
+        # whether our descendants have had it, and says whether there were any ranks.
+        self.signal_ranks: Callable[[int, bool], bool] | None = None
         self.has_asked_to_stop = False  # The children have had a stop signal, from anybody.
         self._children = children
         self._stopping: list[int] = []  # The processes that handle that signal.
@@ -55,7 +56,7 @@ class SignalRelay:
         self._unmatched[number, from_scheduler] = time.monotonic()
         is_stop = number in STOP_SIGNALS
         self.has_asked_to_stop |= is_stop and not all(child.has_exited for child in self._children)
-        if self.rank_tag and (is_sent or signal_tagged(self.rank_tag, number)):
+        if self.signal_ranks and (self.signal_ranks(number, is_sent) or is_sent):
             return
         if is_stop:
             trees = [child.tree for child in self._children]

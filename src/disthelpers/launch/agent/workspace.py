@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ...containers.request import Container
     from ...containers.runtimes import Runtime
 
-_REMOVAL_SECONDS = 20
+_RUNTIME_SECONDS = 20  # For a runtime to carry out a small order.
 
 
 class WorkspacePlan:
@@ -28,7 +28,9 @@ class WorkspacePlan:
     All of them follow from the spec, so another agent can clean up after a killed one.
     """
 
-    def __init__(self, spec: LaunchSpec, host: str, env: Mapping[str, str]) -> None:
+    def __init__(self, spec: LaunchSpec, host: str, env: Mapping[str, str], ranks: int = 1) -> None:
+        """``ranks`` is how many the agent starts itself."""
+        self.has_several = ranks > 1
         self.name = f"disthelpers-{spec.id}-{host}"
         self._private = os.path.join(_temporary_directory(env), self.name)
         self.directory = f"{self._private}/files"  # Open to whichever user a container runs as.
@@ -51,8 +53,10 @@ class WorkspacePlan:
 class NodeWorkspace(WorkspacePlan):
     """One attempt's files and containers on this node."""
 
-    def __init__(self, agent: Agent, spec: LaunchSpec, env: Mapping[str, str]) -> None:
-        super().__init__(spec, agent.host, env)
+    def __init__(
+        self, agent: Agent, spec: LaunchSpec, env: Mapping[str, str], ranks: int = 1
+    ) -> None:
+        super().__init__(spec, agent.host, env, ranks)
         self._agent, self._container = agent, spec.container
         self._runtime: Runtime | None = None
         self._has_directory = False
@@ -72,12 +76,13 @@ class NodeWorkspace(WorkspacePlan):
                 raise InputError(f"the container needs {path}, which does not exist")
         self._make_directory()
         self._runtime = self.choose_runtime(container)
+        self._agent.has_container_run_out_of_memory = self._has_run_out_of_memory
         seconds_left = countdown(container.pull_timeout)
         for step in self._runtime.preparation(self):
             if step.unless and self._run_step(step.unless, seconds_left).tree.status == 0:
                 continue
             what = " ".join(step.command[:2])
-            if announces:
+            if announces and step.is_slow:
                 report(f"running {what} for {container.image}")
             child = self._run_step(step.command, seconds_left)
             if child.tree.status:
@@ -107,10 +112,22 @@ class NodeWorkspace(WorkspacePlan):
     def start(self, command: Sequence[str], env: Mapping[str, str], options: ChildOptions) -> Child:
         """Start a command, in a container of its own if the launch has an image."""
         if self._runtime:
-            words, changes = self._runtime.start(self, self._containers_started, env)
+            words, changes = self._runtime.start(self, self._containers_started, env, options.cpus)
             command, env = [*words, *command], ownership.applied(env, changes)
             self._containers_started += 1
         return self._agent.start(command, env, options)
+
+    @property
+    def hides_processes(self) -> bool:
+        """Whether the commands may run as another user, though with the host's process ids."""
+        return self._runtime is not None and self._runtime.hides_processes
+
+    def signal_inside(self, pids: Sequence[int], number: int) -> None:
+        """Signal such processes from within the container that was started last."""
+        if self._runtime and pids and self.hides_processes:
+            enter = self._runtime.enter(self, self._containers_started - 1)
+            kill = ["sh", "-c", f'kill -{number} "$@"', "sh", *map(str, pids)]
+            self._ask_runtime([*enter, *kill], "signal the ranks in")
 
     def remove(self, containers: int) -> None:
         """Remove the files, and that many containers: they can outlive a killed client."""
@@ -119,22 +136,31 @@ class NodeWorkspace(WorkspacePlan):
             with suppress(DistHelpersError):  # Without a runtime, nothing was started.
                 removal = self.choose_runtime(self._container).removal(self, max(containers, 1))
         if removal:
-            import subprocess  # Slow to import.
-
-            try:
-                subprocess.run(
-                    removal,
-                    env=self._env,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    timeout=_REMOVAL_SECONDS,
-                )
-            except (OSError, subprocess.TimeoutExpired) as error:
-                warn(f"{self._agent.host}: cannot remove the containers {self.name}*: {error}")
+            self._ask_runtime(removal, "remove")
         if os.path.isdir(self._private):
             import shutil  # Slow to import.
 
             shutil.rmtree(self._private, ignore_errors=True)
+
+    def _has_run_out_of_memory(self) -> bool:
+        query = self._runtime.oom_query(self, self._containers_started) if self._runtime else []
+        return bool(query and self._ask_runtime(query, "ask about"))
+
+    def _ask_runtime(self, command: Sequence[str], action: str) -> bytes:
+        """Run a short command, also while the agent is stopping, and return its output."""
+        import subprocess  # Slow to import.
+
+        try:
+            return subprocess.run(
+                command,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_RUNTIME_SECONDS,
+            ).stdout
+        except (OSError, subprocess.TimeoutExpired) as error:
+            warn(f"{self._agent.host}: cannot {action} the containers {self.name}*: {error}")
+            return b""
 
     def _run_step(self, command: Sequence[str], seconds_left: Callable[[], float]) -> Child:
         child = self._agent.start(command, self._env, HIDDEN)

@@ -59,6 +59,7 @@ def make_spec(
         is_grace_given=command.grace is not None,
         must_clean_up=clean_up > 0,
         stdin=stdin,
+        binding=command.binding,
     )
 
 

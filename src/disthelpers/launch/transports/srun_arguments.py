@@ -31,7 +31,7 @@ def check_arguments(arguments: Sequence[str], job_id: str | None) -> None:
         elif _stands_for(word, name, _BINDINGS) and re.search(_PER_TASK, value):
             problem = (
                 "srun starts one agent on each node, so all ranks would get the first task's "
-                "share; bind in a wrapper that reads LOCAL_RANK, or use `srun ... disthelpers exec`"
+                "share; use --bind gpu or --bind cores, or `srun ... disthelpers exec`"
             )
         elif _stands_for(word, name, ["jobid"]) and value != job_id:
             problem = "to launch in a job from outside, set SLURM_JOB_ID to its id"

@@ -1,0 +1,1 @@
+"""Gives each of a node's ranks its own cores: any, or those nearest its GPU."""

@@ -1,0 +1,127 @@
+"""Docker and Podman. Each rank gets a container of its own, so that it can have its own CPUs."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from ...errors import InputError
+from ...system.cpus import cpu_list
+from ...system.ownership import Changes
+from ...system.processes import TREE_VARIABLE
+from ..access import EXPECTED_VARIABLES
+from .base import Runtime, Step, Workspace, bind_option, env_options
+
+
+class Docker(Runtime):
+    program = "docker"
+    hides_processes = True
+    removal_options: Sequence[str] = ("--force", "--volumes")
+
+    def arguments(self, env: Mapping[str, str], cpus: Sequence[int] = ()) -> list[str]:
+        # NCCL takes equal host names to mean one node, and shares GPU memory by process id.
+        options = ["--network=host", "--uts=host", "--ipc=host", "--pid=host", *self._limits()]
+        options += self._confinement(cpus or self.access.cpus)
+        is_nvidia = self.access.gpu_vendor == "nvidia"
+        if self.access.nvidia_gpus:
+            options += self._nvidia()
+        elif is_nvidia:
+            # CUDA images ask for all GPUs, which a default runtime of "nvidia" would grant.
+            options.append("--env=NVIDIA_VISIBLE_DEVICES=void")
+        if "/dev/kfd" in self.access.devices:
+            options.append("--security-opt=seccomp=unconfined")
+        options += (f"--device={device}" for device in self.access.devices)
+        options += map(bind_option, self.mounts)
+        options.append(f"--workdir={self.container.workdir}")
+        passed = self._variables(env, with_masks=not is_nvidia)
+        return options + env_options(dict.fromkeys(EXPECTED_VARIABLES) | self._mask() | passed)
+
+    def preparation(self, workspace: Workspace) -> list[Step]:
+        image = self._image()
+        steps = [Step([self.program, "pull", image], [self.program, "image", "inspect", image])]
+        if workspace.has_several:
+            # It never runs. Its volume starts as the image's /tmp. Unlike a directory of ours, it
+            # can be removed after root has written to it.
+            options = [f"--name={workspace.name}-tmp", "--volume=/tmp", "--network=none"]
+            steps.append(Step([self.program, "create", *options, image, "true"], is_slow=False))
+        return steps
+
+    def start(
+        self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
+    ) -> tuple[list[str], Changes]:
+        own = [self.program, "run", "--rm", f"--name={workspace.name}-{number}", "--entrypoint="]
+        # The client passes a signal to one process at best. With this mark we find them all.
+        own.append(f"--env={TREE_VARIABLE}")
+        if workspace.has_several:
+            own.append(f"--volumes-from={workspace.name}-tmp")
+        if self.container.has_stdin:
+            own.append("--interactive")
+        return [*own, *self.arguments(env, cpus), *self.container.runtime_args, self._image()], {}
+
+    def enter(self, workspace: Workspace, number: int) -> list[str]:
+        return [self.program, "exec", f"{workspace.name}-{number}"]
+
+    def oom_query(self, workspace: Workspace, count: int) -> list[str]:
+        containers = (f"--filter=container={workspace.name}-{number}" for number in range(count))
+        times = ["--since=1h", f"--until={time.time() + 0.5:.3f}"]  # The event may follow the exit.
+        return [self.program, "events", "--filter=event=oom", *times, *containers]
+
+    def removal(self, workspace: Workspace, count: int) -> list[str]:
+        names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "tmp"))
+        return [self.program, "rm", *self.removal_options, *names]
+
+    def _image(self) -> str:
+        if self.container.is_file:
+            raise InputError(f"{self.program} cannot run the file {self.container.image}")
+        return self.container.image.removeprefix("docker://").replace("#", "/")
+
+    def _limits(self) -> list[str]:
+        groups = [f"--group-add={group}" for group in self.access.device_groups]
+        return ["--ulimit=memlock=-1", "--cap-add=SYS_NICE", *groups]
+
+    def _confinement(self, cpus: Sequence[int]) -> list[str]:
+        """Return the job's limits, since the container runs outside the job's control group."""
+        options = [f"--cpuset-cpus={cpu_list(cpus)}"] if cpus else []
+        if memory := self.access.memory:
+            options += [f"--memory={memory}", f"--memory-swap={memory}"]
+        return options
+
+    def _nvidia(self) -> list[str]:
+        ids = ",".join(gpu.name for gpu in self.access.nvidia_gpus)
+        return ["--gpus=all" if ids == "all" else f'--gpus="device={ids}"']  # Docker reads CSV.
+
+    def _mask(self) -> dict[str, str | None]:
+        """Keep the GPUs in the order of the host's mask. Inside, they are numbered anew."""
+        numbers = [gpu.number for gpu in self.access.nvidia_gpus if gpu.number is not None]
+        order = [str(sorted(numbers).index(number)) for number in numbers]
+        return {} if numbers == sorted(numbers) else {"CUDA_VISIBLE_DEVICES": ",".join(order)}
+
+
+class Podman(Docker):
+    program = "podman"
+    removal_options = ("--ignore", "--time=0", "--force", "--volumes")
+
+    def oom_query(self, workspace: Workspace, count: int) -> list[str]:
+        return []
+
+    def _limits(self) -> list[str]:
+        # Without a daemon, a container can get no more than we may have. One --ulimit discards all
+        # of the site's defaults, so the others must come with it.
+        options = [f"--ulimit={name}={most}" for name, most in self.access.limits.items()]
+        options.append("--cap-add=SYS_NICE")
+        if self.access.device_groups:
+            options.append("--group-add=keep-groups")
+        return options
+
+    def _confinement(self, cpus: Sequence[int]) -> list[str]:
+        # A plain user's container stays in the job's control group, and may not set limits itself.
+        return [] if os.geteuid() else super()._confinement(cpus)
+
+    def _nvidia(self) -> list[str]:
+        # Older CDI files name the GPUs only by their numbers.
+        names = (
+            gpu.name if gpu.number is None or gpu.name in self.access.cdi_text else gpu.number
+            for gpu in self.access.nvidia_gpus
+        )
+        return [f"--device=nvidia.com/gpu={name}" for name in names]

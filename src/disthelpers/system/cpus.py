@@ -1,0 +1,54 @@
+"""This machine's cores and NUMA nodes, from sysfs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from itertools import groupby
+
+from .sysfs import listing, read
+
+Core = tuple[int, ...]  # The CPUs that are its threads.
+
+
+def parse_cpu_list(text: str) -> set[int]:
+    """Read the kernel's form, as in ``0-3,8``."""
+    spans = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def cpu_list(cpus: Iterable[int]) -> str:
+    """Write the kernel's form."""
+    runs = groupby(enumerate(sorted(cpus)), key=lambda pair: pair[1] - pair[0])
+    spans = ([cpu for _, cpu in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def confining_cpus() -> set[int] | None:
+    """Return the CPUs that this process may use, unless those are all the machine's."""
+    allowed = os.sched_getaffinity(0)
+    return allowed if len(allowed) < (os.cpu_count() or 0) else None
+
+
+def numa_nodes(root: str = "") -> dict[int, set[int]]:
+    """Return each NUMA node's CPUs."""
+    directory = f"{root}/sys/devices/system/node"
+    names = (name for name in listing(directory) if re.fullmatch("node[0-9]+", name))
+    return {int(name[4:]): parse_cpu_list(read(f"{directory}/{name}/cpulist")) for name in names}
+
+
+def numa_node_of(address: str, root: str = "") -> int | None:
+    """Return a PCI device's NUMA node, if the firmware says which it is."""
+    text = read(f"{root}/sys/bus/pci/devices/{address}/numa_node")
+    return int(text[:9]) if text.isdecimal() else None
+
+
+def cores_of(cpus: Collection[int], root: str = "") -> list[Core]:
+    """Group the CPUs by their cores, and order those by their NUMA nodes."""
+    node_of = {cpu: node for node, own in numa_nodes(root).items() for cpu in own}
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(cpus, key=lambda cpu: (node_of.get(cpu, 0), cpu)):
+        threads = read(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(threads or str(cpu), []).append(cpu)
+    return [tuple(core) for core in cores.values()]
