@@ -29,7 +29,7 @@ def test_each_rank_runs_beside_its_gpu(guests, launch):
 def test_tasks_that_slurm_has_given_one_gpu_each(guests):
     script = "srun disthelpers exec --bind gpu -- sh cpus.sh"
     with guests.nvidia_driver():
-        output = guests.sbatch("--ntasks-per-node=4 -c2 --gpus-per-task=1", script).output
+        output = guests.sbatch("-N1 -n4 -c2 --gpus-per-task=1", script).output
     # Slurm hands out /dev/nvidia0 first, which is on NUMA node 0.
     assert column(ranks(output), "cpus") == ["0-1", "2-3", "4-5", "6-7"]
 

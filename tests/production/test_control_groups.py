@@ -21,7 +21,7 @@ printf '{"rank": %s, "gpu": "%s"}\\n' $RANK $(hostname)$own
         ("--gpus-per-node=2 -c2", 4),
         ("--gres=gpu:3 --cpus-per-gpu=2", 6),
         ("--gpus=5 --cpus-per-gpu=2", 5),
-        ("--ntasks-per-node=2 --gpus-per-task=1", 4),
+        ("-n4 --ntasks-per-node=2 --gpus-per-task=1", 4),
         ("--exclusive", 8),
         ("--exclusive --gres=gpu:2", 8),
     ],

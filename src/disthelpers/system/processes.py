@@ -98,12 +98,13 @@ def ask_to_stop(trees: Sequence[ProcessTree], number: int, *, is_sent: bool = Fa
     return handlers
 
 
-def tagged_targets(tag: str, number: int, known: Collection[int] = ()) -> list[int]:
+def tagged_targets(tag: str, number: int, parents: Collection[int] = ()) -> list[int]:
     """Return who gets a signal in trees that another program started, as in our own.
 
-    The ``known`` processes belong to them too: another user's tag cannot be read.
+    The children of ``parents`` belong to them too, since another user's tag cannot be read.
     """
     table = ProcessTable()
+    known = [child for parent in parents for child in table.children(parent)]
     members = _members(table, tags={tag}, known=known)
     if number in STOP_SIGNALS:
         return _stop_targets(members, number, table)

@@ -84,7 +84,8 @@ class Docker(Runtime):
         """Return the job's limits, since the container runs outside the job's control group."""
         options = [f"--cpuset-cpus={cpu_list(cpus)}"] if cpus else []
         if memory := self.access.memory:
-            options += [f"--memory={memory}", f"--memory-swap={memory}"]
+            # With a limit on swap too, Docker would warn wherever the kernel does not count swap.
+            options += [f"--memory={memory}", "--memory-swap=-1"]
         return options
 
     def _nvidia(self) -> list[str]:

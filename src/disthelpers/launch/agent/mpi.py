@@ -169,8 +169,8 @@ class _MpiNode:
         return path
 
     def _signal_ranks(self, number: int, is_sent: bool) -> bool:
-        known = self._rank_pids.values() if self._workspace.hides_processes else ()
-        targets = tagged_targets(self._rank_tag, number, known)
+        shells = self._rank_pids.values() if self._workspace.hides_processes else ()
+        targets = tagged_targets(self._rank_tag, number, shells)
         # The scheduler has signalled our descendants, which a container's processes may not be.
         reached = own_descendants() if is_sent else ()
         refused = signal_processes((pid for pid in targets if pid not in reached), number)

@@ -135,7 +135,8 @@ class NodeWorkspace(WorkspacePlan):
         if self._container:
             with suppress(DistHelpersError):  # Without a runtime, nothing was started.
                 removal = self.choose_runtime(self._container).removal(self, max(containers, 1))
-        if removal:
+        # Podman fails once on a container whose monitor we have had to kill.
+        if removal and self._ask_runtime(removal, "remove") is None:
             self._ask_runtime(removal, "remove")
         if os.path.isdir(self._private):
             import shutil  # Slow to import.
@@ -146,21 +147,25 @@ class NodeWorkspace(WorkspacePlan):
         query = self._runtime.oom_query(self, self._containers_started) if self._runtime else []
         return bool(query and self._ask_runtime(query, "ask about"))
 
-    def _ask_runtime(self, command: Sequence[str], action: str) -> bytes:
-        """Run a short command, also while the agent is stopping, and return its output."""
+    def _ask_runtime(self, command: Sequence[str], action: str) -> bytes | None:
+        """Run a short command, also while the agent is stopping, and return its output.
+
+        Return None if it has exited with a failure.
+        """
         import subprocess  # Slow to import.
 
         try:
-            return subprocess.run(
+            done = subprocess.run(
                 command,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_RUNTIME_SECONDS,
-            ).stdout
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             warn(f"{self._agent.host}: cannot {action} the containers {self.name}*: {error}")
             return b""
+        return None if done.returncode else done.stdout
 
     def _run_step(self, command: Sequence[str], seconds_left: Callable[[], float]) -> Child:
         child = self._agent.start(command, self._env, HIDDEN)
