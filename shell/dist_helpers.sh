@@ -1,4 +1,4 @@
-# disthelpers: shell functions for multi-node Slurm jobs. Source this file in bash, zsh or dash.
+# disthelpers: shell functions for multi-node jobs. Source this file in bash, zsh or dash.
 # shellcheck shell=dash
 #
 # The logic lives in Python; `FUNCTION --help` describes a function. Sourcing sets only names that
@@ -56,9 +56,15 @@ sys.exit(main())' "$_disthelpers_source" "$_disthelpers_python_path" "$@"
 _disthelpers_export_settings() {
     [ -z "${MASTER_ADDR-}" ] || export MASTER_ADDR
     [ -z "${MASTER_PORT-}" ] || export MASTER_PORT
+    [ -z "${NNODES-}" ] || export NNODES
+    [ -z "${NODE_RANK-}" ] || export NODE_RANK
     [ -z "${DISTHELPERS_FABRIC-}" ] || export DISTHELPERS_FABRIC
     [ -z "${DISTHELPERS_INTERFACE-}" ] || export DISTHELPERS_INTERFACE
     [ -z "${DISTHELPERS_TIMEOUT-}" ] || export DISTHELPERS_TIMEOUT
+    [ -z "${DISTHELPERS_SCHEDULER-}" ] || export DISTHELPERS_SCHEDULER
+    [ -z "${DISTHELPERS_TRANSPORT-}" ] || export DISTHELPERS_TRANSPORT
+    [ -z "${DISTHELPERS_HOSTS-}" ] || export DISTHELPERS_HOSTS
+    [ -z "${DISTHELPERS_SECRET-}" ] || export DISTHELPERS_SECRET
 }
 
 # Evaluates shell code. Anything else, such as help or JSON, is printed.

@@ -3,9 +3,12 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,55 @@ def run(*command, env=None, status=0, **options):
         timeout=options.pop("timeout", DEADLINE),
         **options,
     )
+    return _checked(done, status)
+
+
+class Background:
+    """A command that runs beside the test, as a terminal's foreground job would."""
+
+    def __init__(self, command, **env):
+        self._files = [tempfile.TemporaryFile("w+", errors="replace") for _ in range(2)]  # noqa: SIM115
+        self._process = subprocess.Popen(
+            list(map(os.fspath, command)),
+            env={k: str(v) for k, v in {**os.environ, **env}.items() if v is not None},
+            stdin=subprocess.DEVNULL,
+            stdout=self._files[0],
+            stderr=self._files[1],
+            start_new_session=True,
+        )
+
+    @property
+    def stderr(self):
+        """What it has written there so far."""
+        return os.pread(self._files[1].fileno(), 2**20, 0).decode(errors="replace")
+
+    def send_signal(self, number):
+        """Signal its process group, except for an nsenter, which would die and hide the status."""
+        leader = self._process.pid
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                pid = int(process.name)
+                if os.getpgid(pid) == leader and (process / "comm").read_text() != "nsenter\n":
+                    os.kill(pid, number)
+
+    def wait(self, status=0):
+        """Wait for its end, and check its exit status as `run` does, but as a shell reports it."""
+        try:
+            code = self._process.wait(DEADLINE)
+        except subprocess.TimeoutExpired:
+            self.send_signal(signal.SIGKILL)
+            raise AssertionError(f"it did not end:\n{self.stderr}") from None
+        texts = []
+        for file in self._files:
+            with file:
+                file.seek(0)
+                texts.append(file.read())
+        return _checked(
+            subprocess.CompletedProcess([], 128 - code if code < 0 else code, *texts), status
+        )
+
+
+def _checked(done, status):
     assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
     assert not re.search(r'File "[^"]*/disthelpers/', done.stderr), done.stderr
     return done

@@ -9,6 +9,7 @@ that they have sent and received.
 """
 
 import json
+import os
 import resource
 import selectors
 import sys
@@ -24,6 +25,7 @@ from disthelpers.job.model import with_nodes
 from disthelpers.launch import protocol, transports
 from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.connection import Connection, new_scratch
+from disthelpers.launch.handshake import SECRET_VARIABLE
 from disthelpers.rendezvous.head import Endpoint
 
 SLOTS = 2
@@ -32,7 +34,8 @@ ENDPOINT = Endpoint("10.0.0.1", 20000)
 
 class SimulatedScheduler(schedulers.Scheduler):
     name = "simulated"
-    transport = "simulated"
+    transports = ("simulated",)
+    launcher = "simulated"
 
     @staticmethod
     def detect(env):
@@ -60,8 +63,8 @@ def launch(_count, function, keywords="{}"):
         resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
     schedulers.SCHEDULERS.clear()
-    schedulers.SCHEDULERS["simulated"] = SimulatedScheduler
-    transports.TRANSPORTS["simulated"] = SimulatedTransport
+    schedulers.SCHEDULERS["simulated"] = __name__, "SimulatedScheduler", ()
+    transports.TRANSPORTS["simulated"] = __name__, "SimulatedTransport"
     getattr(disthelpers, function)(["true"], **json.loads(keywords)).check()
 
 
@@ -96,7 +99,8 @@ def agents(hostlist, *agent_command):
     hosts, task, traffic = disthelpers.expand_hostlist(hostlist), None, 0
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    dialer, selector = Dialer("127.0.0.1", int(agent_command[-1])), selectors.DefaultSelector()
+    dialer = Dialer("127.0.0.1", int(agent_command[-1]), os.environ[SECRET_VARIABLE])
+    selector = selectors.DefaultSelector()
     scratch = new_scratch(2**16)
     with ThreadPoolExecutor(200) as pool:  # Real agents also dial all at once.
         ends = list(pool.map(lambda _: dialer.connect(60), hosts))

@@ -7,8 +7,14 @@ from collections.abc import Mapping
 
 from .errors import quoted
 from .job import Job, Node, known_slots
-from .job.discovery import describe, is_scheduler_task, stale_variables, warn_if_not_exported
-from .job.model import own_node, with_facts
+from .job.discovery import (
+    check_is_no_task,
+    describe,
+    is_scheduler_task,
+    stale_variables,
+    warn_if_not_exported,
+)
+from .job.model import own_node, with_all_nodes, with_facts
 from .job.schedulers import Scheduler, find_scheduler
 from .rendezvous.context import check_layout, find_context
 from .rendezvous.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, RankContext, choose_framework
@@ -58,8 +64,12 @@ def dist_env_changes(
     for name in ("MASTER_ADDR", "MASTER_PORT"):
         if name in changes and (value := ownership.users_value(env, name)) and not job.rank:
             warn(f"ignoring {name}={quoted(value)}, which came from where the job was submitted")
-    is_alone = for_this_process and _runs_alone(job)
-    if is_alone:
+    check_is_no_task(job)
+    is_a_peer = scheduler.is_on_every_node and not job.launcher
+    is_alone = for_this_process and (is_a_peer or _runs_alone(job))
+    if is_a_peer:
+        job = _as_its_nodes_rank(job, scheduler.own_gpus()[0]) if is_alone else with_all_nodes(job)
+    elif is_alone:
         job = _as_only_rank(job)
     if not job.launcher:
         known_slots(job)  # Fail before a port is taken.
@@ -87,9 +97,27 @@ def _runs_alone(job: Job) -> bool:
     return not job.launcher and (job.context in ("local", "ssh") or is_the_only_slot)
 
 
+def _as_its_nodes_rank(job: Job, gpus: int | None) -> Job:
+    """Describe the one process that each node has started, as a launcher would."""
+    source = "one process on each node"
+    job = with_all_nodes(job)
+    facts = {
+        "launcher": _ALONE,
+        "nodes": tuple(Node(node.name, 1, gpus) for node in job.nodes),
+        "world_size": job.num_nodes,
+        "rank": job.node_rank,
+        "local_rank": 0,
+        "local_world_size": 1,
+    }
+    return with_facts(job, **{field: (value, source) for field, value in facts.items()})
+
+
 def _as_only_rank(job: Job) -> Job:
     if len(job.nodes) > 1:
-        warn(f"this login is no task of job {job.job_id}, so it runs as one process; use dist_run")
+        why = (
+            f"this login is no task of job {job.job_id}" if job.job_id else "nothing launched this"
+        )
+        warn(f"{why}, so it runs as one process; use dist_run")
     name, node = job.node_name or os.uname().nodename, own_node(job)
     facts = {
         "launcher": _ALONE,

@@ -12,6 +12,7 @@ from .errors import InputError, quoted
 from .hostlists import MAX_HOSTS, check_host_name, expand_hostlist
 from .job import Job, Node, discover, known_nodes, known_slots
 from .job.discovery import is_scheduler_task
+from .job.model import id_for_files
 from .job.slots import MAX_SLOTS
 from .system import arguments, files
 from .system.log import warn
@@ -89,12 +90,25 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Node]:
     Args:
         path: The file, of up to 64 MiB and 1,000,000 hosts.
     """
-    path = arguments.check_text("path", path)
+    return _read(arguments.check_text("path", path))[0]
+
+
+def hosts_in_file(path: str) -> str:
+    """Return a hostfile's hosts in the form of DISTHELPERS_HOSTS, with any counts it gives."""
+    nodes, counted = _read(path)
+    used = (node for node in nodes if node.slots)
+    return ",".join(f"{it.name}:{it.slots}" if it.name in counted else it.name for it in used)
+
+
+def _read(path: str) -> tuple[list[Node], set[str]]:
+    """Return the hosts, and the names of those that have a count or several lines."""
     slots: Counter[str] = Counter()
-    first_login = None
+    counted, first_login = set(), None
     for number, entry in _entries(path):
         try:
             host, options = _parse_entry(entry)
+            if host in slots or "slots" in options or "max_slots" in options:
+                counted.add(host)
             slots[host] = _slots_after_line(options, slots.get(host))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
@@ -109,7 +123,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Node]:
             f"{path}, line {first_login}: user names and ports are left out; "
             "set them in ~/.ssh/config if ssh needs them"
         )
-    return [Node(host, count) for host, count in slots.items()]
+    return [Node(host, count) for host, count in slots.items()], counted
 
 
 def render_hostfile(
@@ -161,7 +175,7 @@ def _choose_nodes(hosts: str | Iterable[str | Node] | None, *, need_slots: bool)
 
 def _with_the_jobs_slots(nodes: Sequence[Node], job: Job) -> list[Node]:
     """Fill in the missing counts: the job's, or outside a job one slot for each mention."""
-    if job.scheduler == "local":
+    if job.scheduler in ("local", "ssh"):
         return [Node(node.name, 1) if node.slots is None else node for node in nodes]
     in_job = dict(zip((node.name for node in job.nodes), known_slots(job)))
     for node in nodes:
@@ -176,7 +190,7 @@ def _with_the_jobs_slots(nodes: Sequence[Node], job: Job) -> list[Node]:
 def _default_name(format: str, content: str | None) -> str:
     """Return a file name. ``content`` is given if the caller chose the hosts or the slots."""
     job = discover(os.environ, need_counts=False)
-    parts = [job.job_id or "local"]
+    parts = [id_for_files(job.job_id)]
     if is_scheduler_task(job) and job.launch_id:
         parts.append(job.launch_id)
     if content:  # One job may run several programs, each on hosts of its own.

@@ -45,6 +45,12 @@ class RetryPolicy(Record):
         if not isinstance(statuses, Collection) or not all(s in range(1, 256) for s in statuses):
             raise InputError(f"`retry_on` must list statuses from 1 to 255, not {quoted(statuses)}")
 
+    @property
+    def longest_pause(self) -> float:
+        growth = math.exp(min(math.log(self.backoff) * (self.tries - 1), 30))
+        longest = math.inf if self.max_wait is None else self.max_wait
+        return min(self.wait * growth, longest) + self.jitter
+
     def is_worth_a_retry(self, status: int) -> bool:
         return status != 0 and (self.retry_on is None or status in self.retry_on)
 

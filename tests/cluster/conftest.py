@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 from cluster import images
+from cluster.grid_engine import GridEngine
 from cluster.slurm_cluster import Cluster
+from cluster.ssh_hosts import SshHosts
 from harness import ROOT, wait_until
 
 MPIRUNS = {
@@ -17,25 +19,52 @@ MPIRUNS = {
 
 
 def pytest_itemcollected(item):
-    if {"mpirun", "store"} & set(item.fixturenames):
+    if {"mpirun", "store", "ssh_hosts", "grid_engine"} & set(item.fixturenames):
         item.add_marker("framework")
+
+
+def running(kind, daemon, **options):
+    if os.geteuid() != 0 or not shutil.which(daemon, path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip(f"needs root and {daemon}; see tests/run --cluster")
+    with tempfile.TemporaryDirectory(prefix="cluster-") as state, kind(state, **options) as hosts:
+        yield hosts
+
+
+def in_use(hosts):
+    """Yield the idle hosts, with the working directory looking like a checkout."""
+    hosts.prepare_directory()
+    yield hosts
+    hosts.reset()
 
 
 @pytest.fixture(scope="session")
 def running_cluster(request):
-    if os.geteuid() != 0 or not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
-        pytest.skip("needs root and Slurm; see tests/run --cluster")
-    user = request.config.getoption("--job-user")
-    with tempfile.TemporaryDirectory(prefix="cluster-") as state, Cluster(state, user=user) as it:
-        yield it
+    yield from running(Cluster, "slurmd", user=request.config.getoption("--job-user"))
+
+
+@pytest.fixture(scope="session")
+def running_ssh_hosts():
+    yield from running(SshHosts, "sshd")
+
+
+@pytest.fixture(scope="session")
+def running_grid_engine():
+    yield from running(GridEngine, "sge_execd")
 
 
 @pytest.fixture
 def cluster(running_cluster):
-    """The cluster, idle, with the working directory looking like a checkout."""
-    running_cluster.prepare_directory()
-    yield running_cluster
-    running_cluster.reset()
+    yield from in_use(running_cluster)
+
+
+@pytest.fixture
+def ssh_hosts(running_ssh_hosts):
+    yield from in_use(running_ssh_hosts)
+
+
+@pytest.fixture
+def grid_engine(running_grid_engine):
+    yield from in_use(running_grid_engine)
 
 
 @pytest.fixture

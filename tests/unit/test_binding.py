@@ -13,8 +13,9 @@ from sysfs_tree import Tree
 from disthelpers import InputError, dist_run
 from disthelpers.binding.node import gpus_of_ranks, share_out
 from disthelpers.binding.shares import as_shares, split_evenly, split_near
-from disthelpers.system.cpus import cpu_list, parse_cpu_list
+from disthelpers.system.cpus import parse_cpu_list
 from disthelpers.system.gpus import local_gpus
+from disthelpers.system.ranges import compress_ranges
 
 SHOW = "echo $LOCAL_RANK $OMP_NUM_THREADS $(awk '/Cpus_allowed_list/ {print $2}' /proc/self/status)"
 
@@ -67,13 +68,13 @@ def test_a_rank_is_near_its_gpu_wherever_there_is_room_and_is_named_otherwise(jo
 
 @given(st.sets(st.integers(0, 300)))
 def test_cpu_lists_read_back(cpus):
-    assert parse_cpu_list(cpu_list(cpus)) == cpus
+    assert parse_cpu_list(compress_ranges(cpus)) == cpus
 
 
 def near_gpus(tree, ranks, cpus, **env):
     root = str(tree.root)
     shares = share_out(set(cpus), ranks, gpus_of_ranks(ranks, env, root), root=root)
-    return [cpu_list(share.cpus) for share in shares]
+    return [compress_ranges(share.cpus) for share in shares]
 
 
 def test_a_machine_whose_gpus_are_not_in_the_order_of_its_numa_nodes(capsys):
@@ -139,7 +140,7 @@ def test_falling_back_to_an_even_split(numa, mask, warning, capsys):
 
 def expected_lines(ranks):
     shares = share_out(os.sched_getaffinity(0), ranks)
-    return [f"{rank} {it.threads} {cpu_list(it.cpus)}" for rank, it in enumerate(shares)]
+    return [f"{rank} {it.threads} {compress_ranges(it.cpus)}" for rank, it in enumerate(shares)]
 
 
 def test_dist_run_binds_and_a_dry_run_shows_it():

@@ -18,7 +18,11 @@ from disthelpers.containers.runtimes import RUNTIMES, choose_runtime
 
 IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
 WORKSPACE = SimpleNamespace(
-    name="N", directory="/d", has_several=False, save=lambda name, text: f"/d/{name}<{text}>"
+    name="N",
+    mark="M=N",
+    directory="/d",
+    has_several=False,
+    save=lambda name, text: f"/d/{name}<{text}>",
 )
 SHARED = SimpleNamespace(**{**vars(WORKSPACE), "has_several": True})
 

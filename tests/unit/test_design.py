@@ -13,7 +13,7 @@ from disthelpers.cli import COMMANDS
 from disthelpers.containers.runtimes import RUNTIMES
 from disthelpers.hostfile import FORMATS
 from disthelpers.job.launchers import LAUNCHERS
-from disthelpers.job.schedulers import SCHEDULERS
+from disthelpers.job.schedulers import SCHEDULERS, scheduler_named
 from disthelpers.launch.transports import TRANSPORTS
 from disthelpers.rendezvous.frameworks import FRAMEWORKS
 
@@ -104,8 +104,10 @@ def test_slurm_stays_inside_its_folders():
 
 
 def test_each_scheduler_has_a_transport_and_the_last_takes_any_environment():
-    assert {scheduler.transport for scheduler in SCHEDULERS.values()} == set(TRANSPORTS)
-    assert [scheduler.detect({}) for scheduler in SCHEDULERS.values()][-2:] == [False, True]
+    schedulers = list(map(scheduler_named, SCHEDULERS))
+    assert [scheduler.name for scheduler in schedulers] == list(SCHEDULERS)
+    assert {name for scheduler in schedulers for name in scheduler.transports} == set(TRANSPORTS)
+    assert [it.name for it in schedulers if it.detect({})] == [schedulers[-1].name]
 
 
 @pytest.mark.parametrize(

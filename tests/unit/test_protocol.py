@@ -1,7 +1,6 @@
 """The messages, their encoding, and who gets through the handshake."""
 
 import hmac
-import os
 import selectors
 import socket
 import threading
@@ -18,7 +17,7 @@ from disthelpers.containers.request import Container, Mount
 from disthelpers.diagnosis.evidence import Process, ProcessExit
 from disthelpers.launch import handshake, protocol
 from disthelpers.launch.agent.link import Dialer
-from disthelpers.launch.coordinator.listener import Listener
+from disthelpers.launch.coordinator.listener import Listener, listen_on_any
 from disthelpers.rendezvous.head import Endpoint
 
 
@@ -34,6 +33,7 @@ def spec_with(text):
         gpus="0(x2)",
         first_hosts=["n1", "n2"],
         default_variables={"type": text},
+        carried_variables={},
         variables={"A": None},
         container=Container("image", None, [Mount(text, "/b")], "/", {}, []),
         output=protocol.OutputOptions(),
@@ -98,7 +98,7 @@ def test_a_proof_is_an_hmac(secret, challenges):
 def listener():
     """A listener with room for four handshakes. Its `admitted` lists who got through."""
     selector, admitted, finished = selectors.DefaultSelector(), [], threading.Event()
-    listener = Listener(selector, None, 4, admitted.append)
+    listener = Listener(selector, listen_on_any(None), handshake.new_secret(), 4, admitted.append)
     listener.admitted = admitted
 
     def serve():
@@ -116,8 +116,7 @@ def listener():
 
 
 def dialer(port, secret):
-    os.environ[handshake.SECRET_VARIABLE] = secret
-    return Dialer("127.0.0.1", port)
+    return Dialer("127.0.0.1", port, secret)
 
 
 def everything_until_it_hangs_up(end):
@@ -171,7 +170,6 @@ def test_an_agent_tells_a_stranger_nothing(listener):
     with pytest.raises(DistHelpersError, match="does not know the launch's secret"):
         dialer(listener.port, "another launch's").connect(DEADLINE)
     assert not listener.admitted
-    assert handshake.SECRET_VARIABLE not in os.environ
 
 
 def test_an_agent_says_why_it_cannot_connect():
@@ -186,4 +184,4 @@ def test_an_agent_says_why_it_cannot_connect():
 def test_a_port_range_that_is_used_up_is_named(listener):
     taken = range(listener.port, listener.port + 1)
     with pytest.raises(DistHelpersError, match=f"no free TCP port in {taken[0]}-{taken[0]}"):
-        Listener(None, taken, 4, print)
+        listen_on_any(taken)

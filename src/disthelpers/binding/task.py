@@ -19,8 +19,8 @@ from ..job import Job
 from ..job.schedulers import find_scheduler
 from ..system import settings
 from ..system.clock import countdown
-from ..system.cpus import cpu_list
 from ..system.log import warn
+from ..system.ranges import compress_ranges
 from .node import are_the_jobs, gpus_of_ranks, share_out
 from .shares import Share
 
@@ -68,7 +68,7 @@ def bind_task(job: Job, env: Mapping[str, str], *, near_gpu: bool) -> Share | No
     try:
         os.sched_setaffinity(0, share.cpus)
     except OSError as error:
-        warn(f"cannot bind rank {job.rank} to CPUs {cpu_list(share.cpus)}: {error.strerror}")
+        warn(f"cannot bind rank {job.rank} to CPUs {compress_ranges(share.cpus)}: {error.strerror}")
         return None
     return share
 

@@ -46,6 +46,10 @@ def add_ranks(options: argparse._ActionsContainer) -> None:
     add = options.add_argument
     add("--nproc-per-node", metavar="N|gpu", help="ranks on each node (default: its slots)")
     add_placement(options)
+    add("--nnodes", type=int, metavar="N", help="join this command on N nodes into one launch")
+    add("--node-rank", type=int, metavar="R", help="which of those this is; the head is 0")
+    add("--master-addr", metavar="HOST", help="the head of those nodes")
+    add("--master-port", type=int, metavar="PORT", help="where the head waits (default: 29500)")
     add("--fabric", metavar="PRESET", help="presets and site files, or none (default: auto)")
 
 
@@ -77,6 +81,8 @@ def add_container(parser: argparse.ArgumentParser) -> None:
 
 def add_placement(options: argparse._ActionsContainer) -> None:
     options.add_argument("--nodes", metavar="N|LIST", help="the job's first N nodes, or these")
+    options.add_argument("--hosts", metavar="LIST", help="use these through ssh, as in a,b[1-2]:4")
+    options.add_argument("--hostfile", metavar="FILE", help="the same, from a hostfile")
     options.add_argument(
         "--srun-arg",
         dest="srun_args",

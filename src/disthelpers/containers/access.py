@@ -13,11 +13,11 @@ from ..job.schedulers import find_scheduler
 from ..rendezvous.frameworks import TORCHRUN_VARIABLES
 from ..system import ownership
 from ..system.cpus import confining_cpus
-from ..system.gpu_devices import may_open, visible_gpus
+from ..system.gpu_devices import visible_gpus
 from ..system.gpus import VISIBILITY_MASKS, installed_gpus, mask_entries
 from ..system.memory import memory_limit
 from ..system.record import Record
-from ..system.sysfs import listing, read
+from ..system.sysfs import listing, may_open, read
 from .request import Mount
 
 # What `exec` may set after the user has put a command line together.

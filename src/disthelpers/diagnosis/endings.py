@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..system.ranges import compress_ranges
 from ..system.signals import signal_name
 from .causes import how_it_ended
 from .evidence import ProcessExit
-from .folding import rank_ranges
 
 
 def describe_endings(exits: Sequence[ProcessExit], expected: int) -> str:
@@ -42,5 +42,5 @@ def _of_commands(exits: Sequence[ProcessExit]) -> list[ProcessExit]:
 def _with_subject(ending: str, alike: Sequence[ProcessExit]) -> str:
     if len(alike) == 1:
         return f"{alike[0].process.name} {ending}"
-    ranks = rank_ranges(exit.process.rank or 0 for exit in alike)
+    ranks = compress_ranges(exit.process.rank or 0 for exit in alike)
     return f"ranks {ranks} {ending.replace('was ', 'were ')}"

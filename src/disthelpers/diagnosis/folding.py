@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable
-from itertools import groupby
 from typing import TypeVar
 
 from ..hostlists import compress_hostlist
@@ -32,13 +31,6 @@ def sorted_hosts(hosts: Iterable[str]) -> list[str]:
 
 def sorted_hostlist(hosts: Iterable[str]) -> str:
     return compress_hostlist(sorted_hosts(hosts))
-
-
-def rank_ranges(ranks: Iterable[int]) -> str:
-    """Return a list such as ``0-1,3``."""
-    runs = groupby(enumerate(sorted(ranks)), key=lambda pair: pair[1] - pair[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def _natural_order(host: str) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..system.ranges import compress_ranges
 from .causes import NODES_CAUSES, clue_of, is_done, last_state
 from .evidence import CAUSE, Clue, Evidence, Failure, ProcessExit, RankState
-from .folding import rank_ranges, sorted_hostlist
+from .folding import sorted_hostlist
 from .hangs import EXITED, Suspects, find_suspects
 from .stacks import fold_stacks
 
@@ -42,9 +43,8 @@ def _name(failure: Failure, culprits: Sequence[RankState], what: str) -> Failure
     if len(ranks) == 1:
         finding = f"rank {ranks[0]} on {culprits[0].host} {what}"
     else:
-        finding = (
-            f"ranks {rank_ranges(ranks)} on {sorted_hostlist(hosts)} {what.replace('is ', 'are ')}"
-        )
+        who = f"ranks {compress_ranges(ranks)} on {sorted_hostlist(hosts)}"
+        finding = f"{who} {what.replace('is ', 'are ')}"
     return failure.replace(
         reason=f"{failure.reason}; {finding}" if failure.reason else finding,
         rank=ranks[0] if len(ranks) == 1 else None,

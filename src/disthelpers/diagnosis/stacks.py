@@ -9,8 +9,9 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from ..system.ranges import compress_ranges
 from .evidence import RankState, StackGroup
-from .folding import rank_ranges, sorted_hostlist
+from .folding import sorted_hostlist
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|\(<frozen ")
 _DECORATORS = (
@@ -87,5 +88,5 @@ def _subject(groups: Sequence[StackGroup]) -> str:
     ranks = [rank for group in groups for rank in group.ranks]
     if len(ranks) == 1:
         return f"rank {ranks[0]} ({groups[0].hosts})"
-    listed = rank_ranges(ranks)
+    listed = compress_ranges(ranks)
     return f"ranks {listed}" if len(listed) <= _WIDEST_RANKS else f"{len(ranks)} ranks"

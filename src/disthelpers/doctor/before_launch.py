@@ -7,12 +7,13 @@ from ..hostlists import compress_hostlist
 from ..launch.coordinator.attempts import RunPlan, use_spare
 from ..launch.coordinator.context import LaunchContext
 from ..launch.coordinator.layout import Layout
-from ..launch.protocol import Examine
+from ..launch.options import Command
+from ..launch.protocol import Examine, LaunchSpec
 from ..launch.results import Failure, RunResult
 from ..rendezvous.frameworks import script_to_run
 from ..system.log import STDERR, report_failure, wants_colour
 from ..system.record import Record
-from .run import examine
+from .run import examination_spec, examine
 
 
 class CheckedLayout(Record):
@@ -20,10 +21,12 @@ class CheckedLayout(Record):
     exclude: tuple[str, ...]
 
 
-def check_before_launch(
-    context: LaunchContext, plan: RunPlan, layout: Layout
-) -> CheckedLayout | RunResult:
-    """Return the nodes to launch on, or the launch's result if it cannot start."""
+def check_spec(context: LaunchContext, plan: RunPlan) -> LaunchSpec:
+    """Return the check's spec, for a node that runs the command by itself."""
+    return examination_spec(context, *_task_and_command(plan), nodes=())
+
+
+def _task_and_command(plan: RunPlan) -> tuple[Examine, Command]:
     command, commands = plan.command, plan.check_commands
     scripts = script_to_run(command.words)
     task = Examine([command.words[0], *(plan.mpirun or [])[:1]], scripts, commands)
@@ -33,6 +36,14 @@ def check_before_launch(
             name: value for name, value in container.variables.items() if value is not None
         }
         command = command.with_variables(with_values)
+    return task, command
+
+
+def check_before_launch(
+    context: LaunchContext, plan: RunPlan, layout: Layout
+) -> CheckedLayout | RunResult:
+    """Return the nodes to launch on, or the launch's result if it cannot start."""
+    task, command = _task_and_command(plan)
     try:
         result = examine(
             context, layout.nodes + layout.spares, task, command, context.start_timeout

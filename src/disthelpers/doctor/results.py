@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..diagnosis.folding import sorted_hostlist, sorted_hosts
 from ..errors import DistHelpersError
@@ -121,6 +122,15 @@ class DoctorResult(Record):
 
     def __str__(self) -> str:
         return self.as_text()
+
+
+def doctor_result_from_json(fields: Mapping[str, Any]) -> DoctorResult:
+    """Return the result that another node has written with ``json.dumps(result, default=vars)``."""
+    checks = []
+    for check in fields["checks"]:
+        findings = (Finding(**{**it, "nodes": tuple(it["nodes"])}) for it in check["findings"])
+        checks.append(Check(check["name"], check["summary"], tuple(findings)))
+    return DoctorResult(**{**fields, "checks": tuple(checks), "exclude": tuple(fields["exclude"])})
 
 
 def _json_findings(check: Check) -> list[dict[str, object]]:

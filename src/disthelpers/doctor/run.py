@@ -13,10 +13,11 @@ from ..errors import Cancelled
 from ..job import Node
 from ..launch.coordinator.agent_group import AgentGroup
 from ..launch.coordinator.context import LaunchContext, launch_context
-from ..launch.coordinator.layout import Placement, plan_layout
+from ..launch.coordinator.layout import Placement
+from ..launch.coordinator.planning import find_layout
 from ..launch.coordinator.spec import fabric_variables, make_spec
-from ..launch.options import AgentOptions, Command
-from ..launch.protocol import Examine, Examined, OutputOptions, Probe, Ready
+from ..launch.options import AgentOptions, Command, parse_hosts, parse_place
+from ..launch.protocol import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
 from ..rendezvous.frameworks import script_to_run
 from ..system import arguments, network
 from ..system.clock import countdown
@@ -27,7 +28,7 @@ from .network_checks import network_checks
 from .node_checks import node_checks
 from .probe import whom_to_call
 from .problems import ANSWER, FAILURE, Problem, Problems, make_check, make_result
-from .results import DoctorResult
+from .results import DoctorResult, doctor_result_from_json
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -45,6 +46,12 @@ def dist_doctor(
     timeout: float = DEFAULT_TIMEOUT,
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
+    hosts: str | Iterable[str | Node] | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    nnodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
     fabric: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     srun_args: Sequence[str] = (),
     cwd: str | os.PathLike[str] | None = None,
@@ -62,6 +69,12 @@ def dist_doctor(
         timeout: Seconds for the whole examination. The nodes get half of them to answer.
         nproc_per_node: The ranks that each node must have room for. The default is its slots.
         nodes: Examine only the job's first N nodes, or those of a hostlist or a list.
+        hosts: Examine these hosts, through ssh, as for `dist_run`.
+        hostfile: The same, from a hostfile.
+        nnodes: This same call is made on so many nodes, as for `dist_run`.
+        node_rank: Which of those nodes this is.
+        master_addr: The head's name or address.
+        master_port: The port on which the head waits for the others.
         fabric: Presets and site files, as for `dist_run`.
         srun_args: More options for srun.
         cwd: The working directory that the nodes must have. The default is ours.
@@ -79,10 +92,42 @@ def dist_doctor(
         bandwidth=bool(bandwidth),
     )
     directory = arguments.working_directory(cwd)
-    with launch_context(AgentOptions(srun_args, start_timeout=timeout), cancel) as context:
-        layout = plan_layout(context.job, Placement(nodes, nproc_per_node))
+    place = parse_place(parse_hosts(hosts, hostfile), nnodes, node_rank, master_addr, master_port)
+    placement = Placement(nodes, nproc_per_node)
+    with launch_context(AgentOptions(srun_args, timeout, place=place), cancel) as context:
         no_command = Command((), directory, fabric_variables(context, fabric))
+        if context.scheduler.is_on_every_node:
+            return _examine_with_peers(context, placement, task, no_command)
+        layout = find_layout(context, placement, no_command, seconds_left() / 3)
         return examine(context, layout.nodes, task, no_command, seconds_left())
+
+
+def _examine_with_peers(
+    context: LaunchContext, placement: Placement, task: Examine, command: Command
+) -> DoctorResult:
+    """Take our part where each node makes this call. The time-out begins when all have joined."""
+    from ..launch.peers.follower import Follower  # Slow to import.
+    from ..launch.peers.head import lead
+    from ..launch.peers.join import own_facts
+
+    own = own_facts(
+        context, placement, f"the doctor{' with --bandwidth' if task.bandwidth else ''}"
+    )
+    if context.job.node_rank:
+        spec = examination_spec(context, task, command, nodes=())
+        return doctor_result_from_json(Follower(context, own, lambda _: spec).follow())
+    with lead(context, own) as launch:
+        nodes = launch.context.job.nodes
+        result = launch.result = examine(
+            launch.context, nodes, task, command, context.start_timeout
+        )
+    return result
+
+
+def examination_spec(
+    context: LaunchContext, task: Examine, command: Command, nodes: Sequence[Node]
+) -> LaunchSpec:
+    return make_spec(context, task, command.replace(grace=0), nodes, OutputOptions())
 
 
 def examine(
@@ -90,7 +135,7 @@ def examine(
 ) -> DoctorResult:
     """Gather the nodes' facts and judge them. ``command`` gives the directory and the variables."""
     hosts = [node.name for node in nodes]
-    spec = make_spec(context, task, command.replace(grace=0), nodes, OutputOptions())
+    spec = examination_spec(context, task, command, nodes)
     components: dict[int, list[Node]] = {}
     for node in nodes:
         components.setdefault(context.transport.component(node.name), []).append(node)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 
+from ..job.model import id_for_files
 from ..system import network, settings
 from ..system.gpus import kfd_gpus, stacked_masks
 from ..system.machine import Machine
@@ -175,7 +176,7 @@ def _rocm(context: Context) -> Advice:
     yield variables.FINE_GRAIN, "1"
     if _must_keep_scratch(context):
         yield variables.KEEP_SCRATCH, "1"
-    directory = f"/tmp/miopen-{_user_name()}-{context.job_id or 'local'}"
+    directory = f"/tmp/miopen-{_user_name()}-{id_for_files(context.job_id)}"
     yield variables.MIOPEN_DATABASE, directory
     yield variables.MIOPEN_CACHE, directory
     if problem := stacked_masks(context.env):

@@ -40,7 +40,13 @@ def address_to_publish(job: Job, env: Mapping[str, str], peer: str | None = None
     peer = peer or another_node(job)
     if job.scheduler == "local" and job.num_nodes == 1 and not env.get(INTERFACE):
         return loopback
-    address = _address_toward(peer, env, network.local_addresses())
+    head: list[str] = []
+    if job.scheduler == "peers":  # All nodes have reached the head at this address.
+        given, _ = find_scheduler(env).given_head()
+        if given == "localhost" or network.is_loopback(given):
+            return loopback
+        head = network.routable_addresses(given)
+    address = _address_toward(peer, env, network.local_addresses(), head)
     if peer and (address is None or network.is_loopback(address.ip)):
         setting = f" on {INTERFACE}={env[INTERFACE]!r}" if address else ""
         raise DistHelpersError(

@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping
 
 from ..errors import DistHelpersError, InputError, quoted
+from ..system import settings
 from ..system.log import warn
 from .model import Job, Node, with_facts
-from .schedulers import SCHEDULERS, Advice, Scheduler, find_scheduler
+from .schedulers import Advice, Scheduler, find_scheduler, scheduler_named
 from .variables import Environment
 
 
@@ -60,16 +61,30 @@ def discover_allocation(scheduler: Scheduler) -> Job:
     hostname = os.uname().nodename
     job = describe(scheduler, hostname)
     if not job.launcher:
+        check_is_no_task(job)
         return job
-    if job.world_size != 1 and not scheduler.is_terminal_task(job):
+    # Any launcher may have started the command on every node, unless that was one of ours.
+    is_a_peer = scheduler.is_on_every_node and settings.PEERS in scheduler.env
+    is_a_peer &= job.launcher != "dist_run"
+    if job.world_size != 1 and not is_a_peer and not scheduler.is_terminal_task(job):
         evidence = f"{job.launcher} started this process as"
         if job.launcher == "external":
             evidence = "RANK and WORLD_SIZE say that this process is already"
         raise InputError(
             f"{evidence} one of {job.world_size} ranks, and each would launch on all nodes; "
-            "call it once, from the job's script"
+            "call it once, from the job's script, or once on each node with --nnodes"
         )
-    return describe(find_scheduler(scheduler.whole_job_environment(), scheduler.timeout), hostname)
+    whole = find_scheduler(scheduler.whole_job_environment(), scheduler.timeout)
+    return whole.describe(whole.identify(), hostname, need_counts=True)
+
+
+def check_is_no_task(job: Job) -> None:
+    """Refuse a task that its scheduler has started without telling it a rank."""
+    if job.context == "task" and not job.launcher:
+        raise InputError(
+            f"{job.scheduler} has started this process as a task, but tells it no rank; "
+            "start it with dist_run, from the job's script"
+        )
 
 
 def stale_variables(scheduler: Scheduler, job: Job) -> list[str]:
@@ -87,12 +102,12 @@ def warn_if_not_exported(scheduler: Scheduler) -> None:
 
 def is_scheduler_task(job: Job) -> bool:
     """Say whether the scheduler's own launcher started this process, with no other in between."""
-    return job.launcher is not None and job.launcher == SCHEDULERS[job.scheduler].launcher
+    return job.launcher is not None and job.launcher == scheduler_named(job.scheduler).launcher
 
 
 def advice_for(job: Job) -> Advice:
     """Return remedies in the words of the job's scheduler."""
-    return SCHEDULERS[job.scheduler].advice
+    return scheduler_named(job.scheduler).advice
 
 
 def known_nodes(job: Job) -> tuple[Node, ...]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from ..errors import DistHelpersError
 from ..hostlists import MAX_HOSTS
 from ..system import procfs
 from ..system.record import Record
 from ..system.settings import RUN_ID, RUN_LOCAL_RANK, RUN_NODE_RANK, RUN_NODES, RUN_SLOTS
 from . import variables
-from .model import Job, Node, with_facts, with_nodes
+from .model import Job, Node, name_among, with_facts, with_nodes
 from .schedulers import Scheduler
 from .variables import Environment, number, optional_number
 
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
     from ..system.literals import LauncherName
 
 
+# Takes the job so far, the job around this launcher, the scheduler and the host name.
+Describe = Callable[[Job, Job, Scheduler, str], Job]
+
+
 class Launcher(Record):
     name: LauncherName
     proof: tuple[str, ...]  # All of these variables are set under it.
     prefixes: tuple[str, ...]  # Of the variables that it sets anew for each launch.
-    # Takes the job so far, the job around this launcher, the scheduler and the host name.
-    describe: Callable[[Job, Job, Scheduler, str], Job]
+    describe: Describe
 
     def variables_in(self, env: Environment) -> list[str]:
         """Return the names that this launcher has set, if it is there at all."""
@@ -39,12 +43,14 @@ def innermost_launcher(scheduler: Scheduler) -> Launcher | None:
     for launcher in LAUNCHERS:
         if launcher.name == "torchrun" and env.get("TORCHELASTIC_RUN_ID") == env.get(RUN_ID):
             continue  # dist_run gives its ranks torchrun's variables.
+        if launcher.name == "pals" and scheduler.launcher and scheduler.own_task()[0] is not None:
+            continue  # A plugin of the scheduler's own launcher sets these variables too.
         if (names := launcher.variables_in(env)) and not scheduler.is_inherited(*names):
             return launcher
     # Kubeflow and the like set PyTorch's variables and nothing that names them. In a scheduler's
     # job these prove nothing, since a container hook sets them too.
     has_ranks = all(map(env.get, _EXTERNAL.proof)) and env["WORLD_SIZE"] != "1"
-    return _EXTERNAL if has_ranks and scheduler.name == "local" else None
+    return _EXTERNAL if has_ranks and scheduler.trusts_rank_variables() else None
 
 
 def inherited_launch_variables(scheduler: Scheduler) -> list[str]:
@@ -181,10 +187,74 @@ def _mpich(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
         local_size="MPI_LOCALNRANKS",
         local_rank="MPI_LOCALRANKID",
     )
-    job = with_facts(job, launch_id=(_hydra_control_port(), "hydra's --control-port"))
+    if intels := scheduler.env.get("I_MPI_HYDRA_UUID"):
+        job = with_facts(job, launch_id=(intels, "I_MPI_HYDRA_UUID"))
+    else:
+        job = with_facts(job, launch_id=(_hydra_control_port(), "hydra's --control-port"))
     # Hydra copies the scheduler's name for the first node to every node, so that is of no use.
-    name = "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    names = ("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "PMI_HOSTNAME", "HYDRA_BSTRAP_LOCALHOST")
+    name = variables.first_set(scheduler.env, *names) or ""
     return _with_mpi_layout(job, scheduler, hostname, (scheduler.env.get(name), name))
+
+
+def _by_prefix(prefix: str, launch_id: str) -> Describe:
+    """Return the function for a launcher whose four numbers have the usual names."""
+
+    def describe(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
+        job = _with_ranks(
+            with_facts(job, launch_id=(scheduler.env.get(launch_id), launch_id)),
+            scheduler.env,
+            world_size=f"{prefix}SIZE",
+            rank=f"{prefix}RANK",
+            local_size=f"{prefix}LOCAL_SIZE",
+            local_rank=f"{prefix}LOCAL_RANK",
+        )
+        return _with_mpi_layout(job, scheduler, hostname, (None, ""))
+
+    return describe
+
+
+def _pals(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
+    env = scheduler.env
+    local_size = variables.first_set(env, "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE") or "PALS_LOCAL_SIZE"
+    size = variables.first_set(env, "PMI_SIZE", "WORLD_SIZE")
+    if size is None:  # Newer versions do not tell.
+        hosts, source = scheduler.hosts()
+        if not hosts:
+            raise DistHelpersError("PALS does not tell how many ranks there are; export WORLD_SIZE")
+        size = f"{local_size} for each host of {source}"
+        env = {**env, size: str(number(env, local_size)[0] * len(hosts))}
+    job = _with_ranks(
+        with_facts(job, launch_id=(env.get("PALS_APID"), "PALS_APID")),
+        env,
+        world_size=size,
+        rank="PALS_RANKID",
+        local_size=local_size,
+        local_rank=variables.first_set(env, "PMI_LOCAL_RANK") or "PALS_LOCAL_RANKID",
+    )
+    job = _with_mpi_layout(job, scheduler, hostname, (None, ""))
+    node_rank = optional_number(env, "PALS_NODEID")
+    return job if node_rank is None else with_facts(job, node_rank=(node_rank, "PALS_NODEID"))
+
+
+def _flux(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
+    """Flux tells a task neither its node's number nor how many share it. Their meeting does."""
+    env = scheduler.env
+    size, nodes = number(env, "FLUX_JOB_SIZE"), number(env, "FLUX_JOB_NNODES")
+    job = with_facts(
+        job,
+        launch_id=(env.get("FLUX_JOB_ID"), "FLUX_JOB_ID"),
+        world_size=size,
+        rank=number(env, "FLUX_TASK_RANK", below=size[0]),
+        local_rank=number(env, "FLUX_TASK_LOCAL_ID", below=size[0]),
+        num_nodes=nodes,
+        node_name=(hostname, "the host name"),
+    )
+    if nodes[0] > 1:
+        return job
+    job = with_facts(job, local_world_size=size, node_rank=(0, nodes[1]))
+    job = with_facts(job, primary=(hostname, "the host name"))
+    return _with_hosts(job, scheduler, [hostname], None, "the host name")
 
 
 def _hydra_control_port() -> str | None:
@@ -207,8 +277,8 @@ def _with_mpi_layout(
     here, source = hostname, "the host name"
     if own_name[0] in hosts:
         here, source = str(own_name[0]), own_name[1]
-    elif hostname not in hosts and hostname.partition(".")[0] in hosts:
-        here = hostname.partition(".")[0]
+    else:
+        here = name_among(hosts, hostname) or hostname
     job = with_facts(job, node_name=(here, source))
     size, local_rank = job.local_world_size or 0, job.local_rank or 0
 
@@ -250,10 +320,22 @@ def _external(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job
 LAUNCHERS = (
     Launcher("torchrun", ("TORCHELASTIC_RUN_ID",), ("TORCHELASTIC_",), _torchrun),
     Launcher("external", ("CROSS_RANK", "LOCAL_SIZE", "RANK"), ("CROSS_",), _external),  # DeepSpeed
+    # It sets Open MPI's variables too.
+    Launcher(
+        "jsrun", ("JSM_NAMESPACE_RANK",), ("JSM_",), _by_prefix("JSM_NAMESPACE_", "PMIX_NAMESPACE")
+    ),
     Launcher("openmpi", ("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_", "PMIX_NAMESPACE"), _openmpi),
     # A scheduler's own PMI also sets PMI_RANK, but not the local counts.
     Launcher("mpich", ("PMI_RANK", "MPI_LOCALNRANKS"), ("PMI_RANK", "MPI_LOCAL"), _mpich),
+    Launcher(
+        "mvapich",
+        ("MV2_COMM_WORLD_RANK",),
+        ("MV2_COMM_",),
+        _by_prefix("MV2_COMM_WORLD_", "MPIRUN_ID"),
+    ),
     Launcher("dist_run", (RUN_ID,), ("DISTHELPERS_RUN_",), _dist_run),
+    Launcher("pals", ("PALS_RANKID",), ("PALS_",), _pals),
+    Launcher("flux", ("FLUX_TASK_RANK",), ("FLUX_TASK_",), _flux),
 )
 _EXTERNAL = Launcher(
     "external", ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), (), _external

@@ -33,9 +33,11 @@ class Job(Record):
     In a task, the nodes, sizes and ranks are those of the innermost launcher.
 
     Attributes:
-        scheduler: Which scheduler's job this is; ``"local"`` outside any job.
-        context: What this process is in the job: its ``"batch"`` script, a ``"salloc"`` shell, an
-            ``"ssh"`` login, or a ``"task"`` under a launcher; ``"local"`` outside any job.
+        scheduler: Which scheduler's job this is; ``"ssh"`` for listed hosts, ``"peers"`` where
+            the command runs on every node, and ``"local"`` for this machine alone.
+        context: What this process is in the job: its ``"batch"`` script, an ``"interactive"``
+            shell (``"salloc"`` under Slurm), an ``"ssh"`` login, or a ``"task"``. Outside any job
+            it is ``"local"``.
         launcher: In a task, the innermost launcher.
         job_id: The scheduler's id for the job.
         array_job_id: In a job array, the id of the array.
@@ -87,6 +89,30 @@ def with_nodes(job: Job, nodes: Sequence[Node], *, names: str, slots: str, gpus:
     """Return the job with these nodes. The keywords say where their names and counts came from."""
     job = with_facts(job, nodes=(tuple(nodes), names), num_nodes=(len(nodes), names))
     return job.replace(sources={**job.sources, "slots": slots, "gpus": gpus})
+
+
+def with_all_nodes(job: Job) -> Job:
+    """Return the job with all its nodes listed. Where their names are unknown, make some up."""
+    if job.nodes or job.node_rank is None or not job.num_nodes or not job.world_size:
+        return job
+    names = [f"node-rank-{rank}" for rank in range(job.num_nodes)]
+    names[job.node_rank] = str(job.node_name)
+    nodes = [Node(name, job.world_size // job.num_nodes) for name in names]
+    source = job.sources["world_size"]
+    return with_nodes(job, nodes, names=job.sources["num_nodes"], slots=source, gpus=source)
+
+
+def id_for_files(job_id: str | None) -> str:
+    """Return a job's id as a part of a file's name. Some have brackets, or are not ASCII."""
+    text = (job_id or "local").replace("\u0192", "f")  # Flux takes either letter.
+    return "".join(it if it.isascii() and (it.isalnum() or it in "._+-") else "_" for it in text)
+
+
+def name_among(hosts: Sequence[str], hostname: str) -> str | None:
+    """Return the job's name for the host with this name. Either may have a domain."""
+    short = hostname.partition(".")[0]
+    alike = (host for host in hosts if short == host or hostname == host.partition(".")[0])
+    return hostname if hostname in hosts else next(alike, None)
 
 
 def own_node(job: Job) -> Node | None:

@@ -17,8 +17,14 @@ def new_scratch(size: int) -> memoryview:
 class Connection:
     """Messages over a socket or a pair of pipes. Any thread may send."""
 
-    def __init__(self, reader: int, writer: int, scratch: memoryview) -> None:
-        """Connections that are read in the same thread may share their ``scratch``."""
+    def __init__(
+        self, reader: int, writer: int, scratch: memoryview, greeting: bytes = b""
+    ) -> None:
+        """Connections that are read in the same thread may share their ``scratch``.
+
+        All that comes before the ``greeting`` is dropped.
+        """
+        self._greeting = greeting
         self.reader, self.writer = reader, writer
         self.has_ended = False  # The other side has hung up, and all that it said has been read.
         self._scratch = scratch
@@ -61,7 +67,19 @@ class Connection:
             size = 0
         self.has_ended = size == 0
         self._received += self._scratch[:size]
+        if self._greeting:
+            _, found, rest = self._received.partition(self._greeting)
+            if not found:
+                del self._received[: -len(self._greeting)]
+                return []
+            self._received, self._greeting = rest, b""
         return decode(self._received)
+
+    def close(self) -> None:
+        """Close a socket. Whatever another thread then sends is dropped."""
+        with self._sending:
+            os.close(self.writer)
+            self.writer = -1
 
     def _write(self, data: memoryview) -> int:
         return os.write(self.writer, data)

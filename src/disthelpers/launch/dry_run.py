@@ -12,7 +12,7 @@ from ..rendezvous.frameworks import FRAMEWORKS, Peer
 from ..rendezvous.head import Endpoint
 from ..rendezvous.rank_env import task_variables, thread_count
 from ..system import log, ownership, settings
-from ..system.cpus import cpu_list
+from ..system.ranges import compress_ranges
 from .agent.node import bind_ranks, describe_node, shared_environment
 from .agent.ranks import rank_commands, ranks_on_node
 from .agent.workspace import WorkspacePlan
@@ -79,7 +79,9 @@ def _binding(context: LaunchContext, spec: LaunchSpec, ranks: int, rows: list[_R
     with log.redirected(lambda kind, text: rows.append(("", f"{kind}: {text}"))):
         shares = bind_ranks(spec, describe_node(spec, head), ranks)
     for rank, share in enumerate(shares):
-        rows.append(("", f"rank {rank}: CPUs {cpu_list(share.cpus)}, {share.threads} thread(s)"))
+        rows.append(
+            ("", f"rank {rank}: CPUs {compress_ranges(share.cpus)}, {share.threads} thread(s)")
+        )
     return shares
 
 

@@ -13,6 +13,7 @@ from ..diagnosis import causes, folding
 from ..diagnosis.evidence import Failure
 from ..errors import DeadlineError, InputError
 from ..job import Node
+from ..job.model import with_all_nodes
 from ..retry import RetryPolicy
 from ..system import arguments, settings
 from ..system.literals import RuntimeName
@@ -29,6 +30,7 @@ from .options import (
     Command,
     parse_command,
     parse_container_options,
+    parse_hosts,
 )
 from .protocol import InputOptions, Output, OutputOptions, RunOnce
 from .results import EachResult, NodeResult
@@ -40,6 +42,8 @@ def dist_each(
     command: Sequence[str | os.PathLike[str]],
     *,
     nodes: int | str | Iterable[str | Node] | None = None,
+    hosts: str | Iterable[str | Node] | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
     srun_args: Sequence[str] = (),
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, object] | Iterable[str] = (),
@@ -73,6 +77,8 @@ def dist_each(
     Args:
         command: The program and its arguments.
         nodes: Use only the job's first N nodes, or those of a hostlist or a list.
+        hosts: Use these hosts, through ssh, in place of the job's.
+        hostfile: The same, from a hostfile.
         srun_args: More options for srun.
         cwd: The command's working directory. The default is ours.
         env: More variables, as a mapping or as ``NAME=VALUE``. A name without a value, or with
@@ -123,8 +129,9 @@ def dist_each(
     if input_options and input_options.is_terminal and timeout:
         warn("no time-out applies while the command reads the terminal")
         timeout = None
-    with launch_context(AgentOptions(srun_args, start_timeout, node_timeout), cancel) as context:
-        layout = plan_layout(context.job, Placement(nodes, nproc_per_node=1))
+    options = AgentOptions(srun_args, start_timeout, node_timeout, parse_hosts(hosts, hostfile))
+    with launch_context(options, cancel) as context:
+        layout = plan_layout(with_all_nodes(context.job), Placement(nodes, nproc_per_node=1))
         runner = _Runner(
             context,
             to_run,
@@ -167,7 +174,9 @@ class _Runner:
         self._interruption: Failure | None = None
 
     def run(self, policy: RetryPolicy, source: InputSource | None) -> EachResult:
-        due = self._layout.hosts
+        due = hosts = self._layout.hosts
+        if self._context.scheduler.is_on_every_node:  # Each of the others makes this call too.
+            due = hosts = [host for host in hosts if host == self._context.job.node_name]
 
         def attempt(number: int) -> int:
             nonlocal due
@@ -179,8 +188,9 @@ class _Runner:
             return f"{self._command.words[0]} failed on {folding.sorted_hostlist(due)}"
 
         inbox = self._context.inbox
-        policy.run(attempt, inbox, what_failed, lambda: self._interruption is not None)
-        nodes = tuple(self._results[host] for host in self._layout.hosts)
+        if hosts:
+            policy.run(attempt, inbox, what_failed, lambda: self._interruption is not None)
+        nodes = tuple(self._results[host] for host in hosts)
         if inbox.stop_signal:  # It may have come between two tries.
             return EachResult(128 + inbox.stop_signal, nodes)
         if self._interruption:

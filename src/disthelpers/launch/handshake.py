@@ -28,6 +28,8 @@ SECRET_VARIABLE = "DISTHELPERS_AGENT_SECRET"
 SIZE = 32  # Of a challenge and of a proof, in bytes.
 COORDINATOR, AGENT = b"coordinator", b"agent"
 WELCOME = b"+"
+# On pipes, the agent starts with this. Whatever a login script has printed comes before it.
+GREETING = b"\0disthelpers agent\0"
 _BLOCK_SIZE = 64
 
 
@@ -45,7 +47,7 @@ def proof(secret: str, side: bytes, challenges: bytes) -> bytes:
     ``challenges`` is the agent's, followed by the coordinator's. As no proof is ever valid twice,
     comparing one need not take constant time.
     """
-    key = secret.encode()
+    key = os.fsencode(secret)
     key = (sha256(key).digest() if len(key) > _BLOCK_SIZE else key).ljust(_BLOCK_SIZE, b"\0")
     inner = sha256(bytes(byte ^ 0x36 for byte in key) + side + challenges).digest()
     return bytes(sha256(bytes(byte ^ 0x5C for byte in key) + inner).digest())

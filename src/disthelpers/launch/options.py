@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..containers.request import Container, parse_container
 from ..errors import InputError
-from ..system import arguments
+from ..job import Node
+from ..system import arguments, settings
 from ..system.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..system.literals import Binding, RuntimeName
 
-DEFAULT_START_TIMEOUT = 120.0
 DEFAULT_NODE_TIMEOUT = 60.0
 
 
@@ -39,10 +39,64 @@ class AgentOptions(Record):
     srun_args: Sequence[str] = ()
     start_timeout: float | None = None
     node_timeout: float = DEFAULT_NODE_TIMEOUT
+    place: Mapping[str, str] = {}  # Settings that stand for the options which name the nodes.
 
     def __post_init__(self) -> None:
         arguments.check_limit("start_timeout", self.start_timeout, positive=True)
         arguments.check_seconds("node_timeout", self.node_timeout, positive=True)
+
+
+def parse_hosts(
+    hosts: str | Iterable[str | Node] | None, hostfile: str | os.PathLike[str] | None
+) -> dict[str, str]:
+    """Return the settings that make these hosts the job, whatever job we are in."""
+    if hosts is None and hostfile is None:
+        return {}
+    if hosts is not None and hostfile is not None:
+        raise InputError("give either `hosts` or `hostfile`, not both")
+
+    from ..hostfile import hosts_in_file  # Slow to import.
+    from ..job.schedulers import ssh
+
+    if hosts is None:
+        source = arguments.check_text("hostfile", hostfile or "")
+        text = hosts_in_file(source)
+    else:
+        given = [hosts] if isinstance(hosts, str) else arguments.check_list("hosts", hosts)
+        source, text = "`hosts`", ",".join(map(_with_count, given))
+    ssh.parse_hosts(text, source)
+    return {settings.SCHEDULER: "ssh", settings.HOSTS: text}
+
+
+def _with_count(host: str | Node) -> str:
+    if isinstance(host, Node):
+        return host.name if host.slots is None else f"{host.name}:{host.slots}"
+    return arguments.check_text("hosts", host)
+
+
+def parse_place(
+    hosts: Mapping[str, str],
+    nnodes: int | None,
+    node_rank: int | None,
+    master_addr: str | None,
+    master_port: int | None,
+) -> Mapping[str, str]:
+    """Return the settings for the ``hosts``, or for nodes that each run the command themselves."""
+    values = nnodes, node_rank, master_addr, master_port
+    if values == (None,) * len(values):
+        return hosts
+    if hosts:
+        raise InputError("give either the hosts, or `nnodes`, `node_rank` and `master_addr`")
+    if any("," in str(value) for value in values):
+        raise InputError(
+            "`nnodes`, `node_rank`, `master_addr` and `master_port` take one value each"
+        )
+    if nnodes == 1 and not node_rank:
+        return {settings.SCHEDULER: "local"}
+
+    from ..job.schedulers.platforms import encode_options  # Slow to import.
+
+    return {settings.SCHEDULER: "peers", settings.PEERS: encode_options(*values)}
 
 
 def parse_command(

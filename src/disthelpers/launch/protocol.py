@@ -33,6 +33,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+from .. import __version__
 from ..diagnosis.evidence import Clue, OomKill, Process, ProcessExit, RankState, Usage, WorkerExit
 from ..errors import DistHelpersError, quoted
 from ..rendezvous.frameworks import Peer
@@ -88,6 +89,10 @@ class Survey(Task):
     stacks: bool
 
 
+class CountGpus(Task):
+    """Send `Counted`."""
+
+
 class Sweep(Task):
     """End what a killed agent of this same launch has left behind."""
 
@@ -104,6 +109,17 @@ class OutputOptions(Record):
 class InputOptions(Record):
     rank: int | None  # Who gets the coordinator's standard input; None for all.
     is_terminal: bool
+
+
+class PeerFacts(Record):
+    """How a node that runs the command by itself presents itself to the head."""
+
+    identity: str  # Random, and new for each call.
+    hostname: str
+    nodes: int  # How many it was told that there are.
+    slots: int
+    gpus: int | None
+    work: str  # What kind of launch it is part of.
 
 
 class Message(Record):
@@ -127,6 +143,7 @@ class LaunchSpec(Message):
     cpus: str  # 0 where the count is unknown.
     first_hosts: Sequence[str]  # The head, and one other if there is any.
     default_variables: Mapping[str, str]  # For the commands, where the node has no value.
+    carried_variables: Mapping[str, str]  # The caller's that the transport has not brought.
     variables: Mapping[str, str | None]  # For the commands. None unsets one.
     container: Container | None
     output: OutputOptions
@@ -137,6 +154,24 @@ class LaunchSpec(Message):
     stdin: InputOptions | None = None
     binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
+
+    def without_commands(self) -> LaunchSpec:
+        """Return who takes part and in what kind of task, but nothing to run."""
+        task = (
+            Examine((), (), (), self.task.bandwidth)
+            if isinstance(self.task, Examine)
+            else self.task
+        )
+        return self.replace(
+            task=task,
+            command=(),
+            directory="",
+            default_variables={},
+            carried_variables={},
+            variables={},
+            container=None,
+            output=self.output.replace(log_prefix=None),
+        )
 
     @property
     def name(self) -> str:
@@ -201,6 +236,14 @@ class HeartbeatReply(Message):
     time: float  # The coordinator's monotonic clock, by which agents date their reports.
 
 
+class Finish(Message):
+    """For a node that runs the command by itself: the launch is over."""
+
+    result: str | None = None  # As JSON, unless there was an error.
+    error: str = ""
+    status: int = 1
+
+
 # From an agent
 
 
@@ -210,6 +253,20 @@ class Hello(Message):
     host: str
     # A check-in is a heartbeat on a connection of its own, for when the usual one is stuck.
     is_check_in: bool = False
+    version: str = __version__
+    peer: PeerFacts | None = None  # With these, `host` is a node's rank.
+
+
+class Cancel(Message):
+    """A node that runs the command by itself has got this stop signal, which ends the launch."""
+
+    signal: int
+
+
+class Counted(Message):
+    """The answer to `CountGpus`."""
+
+    gpus: int
 
 
 class Heartbeat(Message):
@@ -316,6 +373,7 @@ _PARTS = (
     OutputOptions,
     Endpoint,
     Peer,
+    PeerFacts,
     Process,
     ProcessExit,
     Clue,

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from ..diagnosis.evidence import Failure
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ..diagnosis.evidence import Failure, StackGroup
 from ..diagnosis.folding import fold
 from ..errors import DistHelpersError
 from ..system.literals import Outcome
@@ -17,6 +20,8 @@ __all__ = [
     "RankResult",
     "RunResult",
 ]
+
+_R = TypeVar("_R", bound=Record)
 
 
 class RankResult(Record):
@@ -95,6 +100,32 @@ class RunResult(Record):
             reason = self.failure.reason if self.failure else self.outcome
             raise LaunchError(reason, self)
         return self
+
+
+def run_result_from_json(fields: Mapping[str, Any]) -> RunResult:
+    """Return the result that another node has written with ``json.dumps(result, default=vars)``."""
+
+    def build(kind: type[_R], values: Mapping[str, Any], **parts: object) -> _R:
+        frozen = {name: tuple(it) if isinstance(it, list) else it for name, it in values.items()}
+        return kind(**{**frozen, **parts})
+
+    def failure(values: Mapping[str, Any] | None) -> Failure | None:
+        if values is None:
+            return None
+        return build(
+            Failure, values, stacks=tuple(build(StackGroup, it) for it in values["stacks"])
+        )
+
+    attempts = tuple(
+        build(
+            Attempt,
+            it,
+            failure=failure(it["failure"]),
+            ranks=tuple(build(RankResult, rank) for rank in it["ranks"]),
+        )
+        for it in fields["attempts"]
+    )
+    return build(RunResult, fields, failure=failure(fields["failure"]), attempts=attempts)
 
 
 class NodeResult(Record):

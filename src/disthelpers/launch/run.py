@@ -5,38 +5,40 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..diagnosis.progress import Limits
-from ..errors import DistHelpersError, InputError
-from ..job import Job, Node
-from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
+from ..errors import InputError
+from ..job import Node
+from ..rendezvous.frameworks import choose_framework
 from ..rendezvous.rank_env import check_binding
 from ..retry import RetryPolicy
 from ..system import arguments
 from ..system.literals import Binding, FrameworkName, RuntimeName
-from ..system.log import STDERR, STDOUT, report_failure, warn
-from .coordinator import summary
-from .coordinator.attempts import Attempts, RunPlan
+from ..system.log import STDERR, STDOUT, warn
+from .coordinator.attempts import RunPlan
 from .coordinator.capture import CapturedOutput
-from .coordinator.command_review import review_command
-from .coordinator.context import LaunchContext, launch_context
-from .coordinator.layout import Layout, Placement, plan_layout
+from .coordinator.context import launch_context
+from .coordinator.layout import Placement
 from .coordinator.requeue import Requeue, parse_requeue_signals
 from .coordinator.spec import fabric_variables
-from .coordinator.stdin import parse_stdin, standard_input
-from .options import DEFAULT_NODE_TIMEOUT, AgentOptions, parse_command, parse_container_options
-from .protocol import Output, OutputOptions
-from .results import Failure, RunResult
-
-if TYPE_CHECKING:
-    from .coordinator.report_file import ReportFile
+from .coordinator.stdin import parse_stdin
+from .options import (
+    DEFAULT_NODE_TIMEOUT,
+    AgentOptions,
+    parse_command,
+    parse_container_options,
+    parse_hosts,
+    parse_place,
+)
+from .protocol import OutputOptions
+from .results import RunResult
+from .running import RunCall, carry_out
 
 DEFAULT_MAX_REQUEUES = 10
 
 _ACTIVITY_REPORTS = 20  # At most this many from each agent in one time-out.
-_TERM_SECONDS = 10  # For the scheduler's SIGTERM to follow a requeue.
 
 
 def dist_run(
@@ -46,6 +48,12 @@ def dist_run(
     mpirun: Sequence[str] | None = None,
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
+    hosts: str | Iterable[str | Node] | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    nnodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
     spare: int = 0,
     bind: Binding = "none",
     fabric: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
@@ -100,6 +108,14 @@ def dist_run(
         mpirun: An MPI launcher and its options, such as ``["mpirun"]``, to start the ranks.
         nproc_per_node: Ranks on each node, or ``"gpu"`` for one a GPU. The default is its slots.
         nodes: Use only the job's first N nodes, or those of a hostlist or a list.
+        hosts: Use these hosts, through ssh, in place of the job's. A hostlist may end in its slots,
+            as in ``"a:4,b[1-2]"``; without them, a host has one for each GPU.
+        hostfile: The same, from a hostfile.
+        nnodes: This same call is made on so many nodes, which join into one launch. This and the
+            next three default from the platform's variables.
+        node_rank: Which of those nodes this is. The head is 0.
+        master_addr: The head's name or address.
+        master_port: The port on which the head waits for the others. The default is 29500.
         spare: Hold this many nodes back, to replace those that fail.
         bind: Give each rank its own share of the job's cores: ``"gpu"`` for those on its GPU's NUMA
             node, or ``"cores"`` for any.
@@ -122,7 +138,8 @@ def dist_run(
         stall_timeout: End it when no rank has printed for this long.
         progress: A regular expression. Only lines that match it hold off ``stall_timeout``.
         exit_timeout: End it when ranks still run this long after the first has exited with 0.
-        start_timeout: How long the nodes may take to start. The default is 120.
+        start_timeout: How long the nodes may take to start. The default is 120, or with
+            ``nnodes`` 600.
         node_timeout: How long a node may be silent before it counts as lost.
         grace: The time from SIGTERM to SIGKILL. The default is 30, but after a signal from the
             scheduler the killing is left to it.
@@ -198,20 +215,19 @@ def dist_run(
     signals = parse_requeue_signals(requeue_on)
     captured = CapturedOutput() if capture_output else None
 
-    options = AgentOptions(srun_args, start_timeout, node_timeout)
+    place = parse_place(parse_hosts(hosts, hostfile), nnodes, node_rank, master_addr, master_port)
+    options = AgentOptions(srun_args, start_timeout, node_timeout, place)
     with launch_context(options, cancel, signals) as context:
-        layout = plan_layout(_job_to_use(context, nodes), Placement(nodes, nproc_per_node, spare))
-        _check_ranks(plan, layout)
         variables = {**fabric_variables(context, fabric), **to_run.variables}
-        plan = plan.replace(command=to_run.replace(variables=variables))
-        plan = review_command(context, plan, layout, will_requeue=bool(signals))
-        requeue = Requeue(context, signals, max_requeues)
-        if dry_run:
-            result = _dry_run(context, plan, layout, captured)
-        else:
-            report_file = _open_report(report_path, context, plan)
-            result = _run(context, plan, layout, requeue, report_file, captured)
-            result = _conclude(context, result, requeue, report_file)
+        call = RunCall(
+            plan=plan.replace(command=to_run.replace(variables=variables)),
+            placement=Placement(nodes, nproc_per_node, spare),
+            requeue=Requeue(context, signals, max_requeues),
+            report_path=report_path,
+            captured=captured,
+            is_dry=bool(dry_run),
+        )
+        result = carry_out(context, call)
     if captured:
         return result.replace(stdout=captured.text(STDOUT), stderr=captured.text(STDERR))
     return result
@@ -239,89 +255,3 @@ def _parse_ranks(ranks: Iterable[int] | None) -> list[int] | None:
 
 def _absolute(name: str, path: str | os.PathLike[str] | None) -> str | None:
     return None if path is None else os.path.abspath(arguments.check_text(name, path))
-
-
-def _job_to_use(context: LaunchContext, nodes: object) -> Job:
-    """Return the job, with only the nodes that the user has listed for the scheduler's launcher."""
-    requested = context.scheduler.requested_nodes(context.job) if nodes is None else None
-    return context.job.replace(nodes=tuple(requested)) if requested else context.job
-
-
-def _check_ranks(plan: RunPlan, layout: Layout) -> None:
-    """Check that the ranks which the options name exist."""
-    count = len(layout.nodes) if FRAMEWORKS[plan.framework].per_node else sum(layout.slots)
-    if plan.stdin and (plan.stdin.rank or 0) >= count:
-        raise InputError(f"`stdin` must be a rank below {count}, not {plan.stdin.rank}")
-    if plan.output.ranks and min(plan.output.ranks) >= sum(layout.slots):
-        warn(f"there is no rank {min(plan.output.ranks)}, so no output will be shown")
-
-
-def _open_report(path: str | None, context: LaunchContext, plan: RunPlan) -> ReportFile | None:
-    if path is None:
-        return None
-
-    from .coordinator.report_file import ReportFile  # Slow to import.
-
-    return ReportFile(path, context, plan.command.words)
-
-
-def _dry_run(
-    context: LaunchContext, plan: RunPlan, layout: Layout, captured: CapturedOutput | None
-) -> RunResult:
-    from .dry_run import describe_plan  # Slow to import.
-
-    text = os.fsencode(describe_plan(context, plan, layout))
-    if captured:
-        captured.add("", Output(STDOUT, text))
-    else:
-        context.print(STDOUT, text)
-    return RunResult(0, "dry-run")
-
-
-def _run(
-    context: LaunchContext,
-    plan: RunPlan,
-    layout: Layout,
-    requeue: Requeue,
-    report_file: ReportFile | None,
-    captured: CapturedOutput | None,
-) -> RunResult:
-    """Check the nodes if that is wanted, and then run the attempts."""
-    unfit: tuple[str, ...] = ()
-    if plan.check:
-        from ..doctor.before_launch import check_before_launch  # Slow to import.
-
-        checked = check_before_launch(context, plan, layout)
-        if isinstance(checked, RunResult):
-            return checked
-        layout, unfit = checked.layout, checked.exclude
-    with standard_input(plan.stdin, plan.retry.tries) as source:
-        attempts = Attempts(context, plan, layout, requeue, report_file)
-        result = attempts.run(source, captured.add if captured else None)
-    exclude = tuple(dict.fromkeys(unfit + result.exclude)) if context.job.job_id else ()
-    return result.replace(exclude=exclude)
-
-
-def _conclude(
-    context: LaunchContext, result: RunResult, requeue: Requeue, report_file: ReportFile | None
-) -> RunResult:
-    """Requeue the job if that is due, give the last advice, and write the report."""
-    if result.outcome == "requeued":
-        if report_file:
-            report_file.save_draft(result)
-        requeue.await_other_launches()
-        try:
-            requeue.carry_out()
-        except DistHelpersError as error:
-            report_failure(f"error: {error}")
-            failure = Failure(str(error), error.exit_status)
-            result = result.replace(status=failure.status, outcome="failed", failure=failure)
-    if result.attempts:  # Otherwise the doctor has just given it.
-        summary.print_exclusion(context, result.exclude)
-    if report_file:
-        report_file.save(result)
-    if result.outcome == "requeued":
-        # The script must not run its next lines as if the work were over.
-        context.inbox.urgent = ()
-        context.inbox.sleep(_TERM_SECONDS)
-    return result

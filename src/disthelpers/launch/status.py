@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 import disthelpers
 
 from ..diagnosis.evidence import RankState
-from ..diagnosis.folding import fold, rank_ranges, sorted_hostlist
+from ..diagnosis.folding import fold, sorted_hostlist
 from ..diagnosis.stacks import fold_stacks, stack_rows
 from ..errors import Cancelled, DistHelpersError, InputError
 from ..job.schedulers import environment_in_job
 from ..system import arguments
 from ..system.clock import countdown
 from ..system.log import warn
+from ..system.ranges import compress_ranges
 from ..system.record import Record
 from ..system.signals import signal_name
 from .coordinator.agent_group import AgentGroup
@@ -144,7 +145,7 @@ def _table(ranks: Sequence[RankStatus]) -> Iterator[str]:
     rows = [("RANKS", "HOSTS", "STATE", "CPU", "MEMORY")]
     for members in sorted(alike.values(), key=len):
         row = (
-            rank_ranges(rank.rank for rank in members),
+            compress_ranges(rank.rank for rank in members),
             sorted_hostlist(rank.host for rank in members),
             members[0].state,
             _span([round(100 * rank.cpu) for rank in members]) + "%",

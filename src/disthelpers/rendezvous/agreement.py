@@ -33,6 +33,7 @@ class Agreement(Record):
     port: int
     num_nodes: int
     node_rank: int
+    local_size: int  # The ranks on its node.
 
 
 def agree(
@@ -42,14 +43,14 @@ def agree(
     here = job.node_name or ""
 
     def decide(attendees: Sequence[Attendee]) -> list[Message]:
-        nodes = dict.fromkeys(attendee.node for attendee in attendees)
+        nodes = Counter(attendee.node for attendee in attendees)
         node_ranks = {node: index for index, node in enumerate(nodes)}
         proposal = earlier if earlier.head == here else Proposal()
         address = users_address or proposal.address or _proven_address(job, env, attendees)
         port = proposal.port if proposal.port and adopt_port(proposal.port) else get_unused_port()
         return [
-            vars(Agreement(here, address, port, len(nodes), node_ranks[attendee.node]))
-            for attendee in attendees
+            vars(Agreement(here, address, port, len(nodes), node_ranks[it.node], nodes[it.node]))
+            for it in attendees
         ]
 
     answer = _meet(job, env, topic, Attendee(here), decide, users_address, earlier)

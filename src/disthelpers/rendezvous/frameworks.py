@@ -110,7 +110,7 @@ def _ranks(job: Job) -> Changes:
     known = {name: value for name, value in (sizes | ranks).items() if value is not None}
     changes: Changes = {name: str(value) for name, value in known.items()}
     # Outside a task, a rank can only be left over from another launch.
-    return changes if job.launcher else changes | dict.fromkeys(ranks)
+    return changes if job.launcher else changes | {it: changes.get(it) for it in ranks}
 
 
 def _torch(context: RankContext) -> Changes:
@@ -134,10 +134,10 @@ def _torchrun_defaults(context: RankContext, *, is_wanted: bool) -> Changes:
     if job.launcher in ("torchrun", "external"):
         return {}
     values: dict[str, object]
-    if job.launcher:
+    if job.launcher or job.node_rank is not None:
         values = {
-            "PET_NNODES": job.world_size,
-            "PET_NODE_RANK": job.rank,
+            "PET_NNODES": job.world_size if job.launcher else job.num_nodes,
+            "PET_NODE_RANK": job.rank if job.launcher else job.node_rank,
             "PET_MASTER_ADDR": _bracketed(env["MASTER_ADDR"]),
             "PET_MASTER_PORT": env["MASTER_PORT"],
         }

@@ -36,6 +36,8 @@ def own_endpoint(job: Job, env: Mapping[str, str], peer: str | None = None) -> E
 
 def planned_endpoint(job: Job, env: Mapping[str, str]) -> Endpoint:
     """From outside any task, return an address of the head and a port that is free there."""
+    if (scheduler := find_scheduler(env)).is_on_every_node:
+        return Endpoint(*scheduler.given_head())
     return own_endpoint(job, env) if job.node_name == job.primary else _ask_head(job, env)
 
 
@@ -44,18 +46,18 @@ def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
     import subprocess  # These are slow to import, and a batch script mostly runs on the head.
 
     from ..launch.transports import choose_transport
-    from ..system.interpreter import own_command, own_environment
+    from ..system.interpreter import own_command
 
     transport = choose_transport(job, find_scheduler(env), env)
     peer = [node.name for node in job.nodes[1:2]]
-    command = transport.query_command(str(job.primary))
+    words = transport.query_command(str(job.primary))
     purpose = f"{transport.program} to find an address and a free port on {job.primary}"
     remedy = "set MASTER_ADDR and MASTER_PORT yourself, or use `disthelpers exec` in each task"
     timeout = settings.timeout(env, _QUERY_TIMEOUT)
     try:
         done = subprocess.run(
-            [*command, *own_command("__main__", "_endpoint", *peer)],
-            env=own_environment(transport.environment()),
+            transport.command_line(words, own_command("__main__", "_endpoint", *peer)),
+            env=transport.starting_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout,

@@ -9,6 +9,7 @@ from ..errors import InputError, quoted
 from ..job import Job
 from ..job.discovery import is_scheduler_task
 from ..job.model import with_facts
+from ..job.variables import optional_number
 from ..system import network, ownership
 from ..system.log import warn
 from ..system.ownership import Changes
@@ -22,10 +23,12 @@ _LOOPBACK = r"localhost(\..*)?|127\.[0-9.]+|::1?|0\.0\.0\.0"
 
 def find_head(job: Job, env: Mapping[str, str], *, is_alone: bool) -> tuple[Job, Changes]:
     """Return the job with what the ranks learn from each other, and the two variables."""
-    if job.launcher in ("torchrun", "dist_run", "external"):
+    # The commands of `dist_each` count as tasks of dist_run, but have been given no head.
+    is_given = job.launcher == "dist_run" and all(map(env.get, _NAMES))
+    if is_given or job.launcher in ("torchrun", "external"):
         return job, {name: env[name] for name in _NAMES if name in env}  # These have set them.
     users = users_values(job, env)
-    if not job.launcher:
+    if not job.launcher or (is_alone and job.num_nodes != 1):
         return job, _plan(job, env, users)
     if len(users) == len(_NAMES) and (is_alone or is_scheduler_task(job)):
         return job, dict(users)  # These ranks know their nodes without a meeting.
@@ -65,16 +68,19 @@ def _agree(job: Job, env: Mapping[str, str], users: Mapping[str, str]) -> tuple[
     is_complete = all(map(env.get, _NAMES)) and env.get("NNODES", "").isdecimal()
     if recorded and recorded.replace(head=scope.head) == scope and is_complete:
         scope, num_nodes, node_rank = recorded, int(env["NNODES"]), int(env["NODE_RANK"])
+        local_size = optional_number(env, "LOCAL_WORLD_SIZE")
         changes: Changes = {name: env[name] for name in _NAMES}
     else:
         from .agreement import agree  # A batch script does without these imports.
 
         agreed = agree(job, env, "rendezvous", users.get("MASTER_ADDR"), _proposal(env, scope))
         scope = scope.replace(head=agreed.head)
-        num_nodes, node_rank = agreed.num_nodes, agreed.node_rank
+        num_nodes, node_rank, local_size = agreed.num_nodes, agreed.node_rank, agreed.local_size
         changes = _claim(Endpoint(agreed.address, agreed.port), scope, kept=users)
     source = "the ranks' agreement"
     job = with_facts(job, num_nodes=(num_nodes, source), node_rank=(node_rank, source))
+    if job.local_world_size is None:
+        job = with_facts(job, local_world_size=(local_size, source))
     return job, changes | ownership.claim("NODE_RANK", str(node_rank), str(scope))
 
 
@@ -105,6 +111,8 @@ def _check_address(job: Job, address: str) -> None:
     remedy = "unset it to have the head's address found"
     if not re.fullmatch(_ONE_ADDRESS, address, re.ASCII):
         raise InputError(f"MASTER_ADDR={quoted(address)} is not one address or host name; {remedy}")
+    if job.scheduler == "peers":  # Several may share one machine, and all were told this address.
+        return
     if job.num_nodes != 1 and re.fullmatch(_LOOPBACK, address):
         raise InputError(
             f"MASTER_ADDR={address!r} is a loopback address, which the job's other nodes cannot "

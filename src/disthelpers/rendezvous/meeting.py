@@ -39,7 +39,7 @@ class Attendee(Record):
 
 def meeting_ports(key: str) -> list[int]:
     """Return the ports on which rank 0 of that launch may listen."""
-    start, stride = zlib.crc32(key.encode()), len(MEETING_PORTS) // _CHOICES
+    start, stride = zlib.crc32(key.encode(errors="surrogateescape")), len(MEETING_PORTS) // _CHOICES
     return [MEETING_PORTS[(start + i * stride) % len(MEETING_PORTS)] for i in range(_CHOICES)]
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 
 from ..job import Job, discover, known_nodes
-from ..job.discovery import warn_if_not_exported
+from ..job.discovery import check_is_no_task, warn_if_not_exported
 from ..job.schedulers import find_scheduler
 from ..ports import get_unused_port
 from ..system import network, ownership
@@ -49,6 +49,7 @@ def init_node_info() -> NodeInfo:
 def find_node_info(env: Mapping[str, str]) -> tuple[NodeInfo, Changes]:
     """Return the values, and the variables to export."""
     job = discover(env, need_counts=False)
+    check_is_no_task(job)
     if not job.launcher:
         warn_if_not_exported(find_scheduler(env))
     job_id = job.job_id or "local"
@@ -75,7 +76,9 @@ def _choose(job: Job, env: Mapping[str, str]) -> tuple[str, str, int]:
 
         agreed = agree(job, env, "node-info", None, Proposal())
         head, address, port = agreed.head, agreed.address, agreed.port
-    elif job.node_name == head and (addresses := network.resolve(head)):
+    elif (
+        job.node_name == head and job.scheduler != "peers" and (addresses := network.resolve(head))
+    ):
         is_misleading = len(job.nodes) > 1 and network.is_loopback(addresses[0])
         if is_misleading and "GLOO_SOCKET_IFNAME" not in env:
             warn(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable
-from itertools import groupby
+from collections.abc import Collection
 
 from .sysfs import listing, read
 
@@ -16,13 +15,6 @@ def parse_cpu_list(text: str) -> set[int]:
     """Read the kernel's form, as in ``0-3,8``."""
     spans = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
     return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-
-
-def cpu_list(cpus: Iterable[int]) -> str:
-    """Write the kernel's form."""
-    runs = groupby(enumerate(sorted(cpus)), key=lambda pair: pair[1] - pair[0])
-    spans = ([cpu for _, cpu in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
 def confining_cpus() -> set[int] | None:

@@ -6,13 +6,12 @@ Neither the scheduler's numbers nor the device files' need agree with that order
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 
 from .gpus import installed_gpus, intel_tiles, kfd_gpus, mask_entries
 from .record import Record
-from .sysfs import listing, read
+from .sysfs import listing, may_open, read
 
 
 class Gpu(Record):
@@ -36,11 +35,6 @@ def visible_gpus(env: Mapping[str, str], root: str = "") -> list[Gpu] | None:
     upper = env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES")
     gpus = _masked(gpus, env.get("ROCR_VISIBLE_DEVICES"))
     return None if gpus is None else _masked(gpus, upper)
-
-
-def may_open(device: str) -> bool:
-    """Say whether the file's mode and our control group allow it. Opening would wake a GPU."""
-    return os.access(device, os.R_OK | os.W_OK)
 
 
 def _nvidia_gpus(root: str) -> list[Gpu] | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 
 from .record import Record
-from .sysfs import listing, pci_path, read
+from .sysfs import listing, may_open, pci_path, read
 
 _HIP_MASKS, _INTEL_MASK = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "ZE_AFFINITY_MASK"
 VISIBILITY_MASKS = ("ROCR_VISIBLE_DEVICES", *_HIP_MASKS, _INTEL_MASK)
@@ -118,7 +118,7 @@ def local_gpus(env: Mapping[str, str], root: str = "") -> tuple[int, str]:
         return mask.count, mask.name
     nvidia = [name for name in listing(f"{root}/dev") if re.fullmatch("nvidia[0-9]+", name)]
     if nvidia:
-        return len(nvidia), "/dev/nvidia*"
+        return sum(may_open(f"{root}/dev/{name}") for name in nvidia), "/dev/nvidia*"
     if amd := kfd_gpus(root):
         return len(amd), "/sys/class/kfd"
     if any("renderD" in name for name in listing(f"{root}/dev/dri")):  # Else spare us the search.

@@ -3,12 +3,11 @@
 import os
 import sys
 
+from .settings import RESTORE
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
-
-# Holds the caller's LD_LIBRARY_PATH while Python starts with its own. The shell file sets it too.
-_RESTORE = "DISTHELPERS_RESTORE"
 
 # It takes this package's parent directory, the search path for its dependencies, and a module.
 _BOOTSTRAP = (
@@ -42,13 +41,13 @@ def own_environment(env: "Mapping[str, str]") -> dict[str, str]:
     if ours is None or ours == env.get(name):
         return dict(env)
     callers = f"{name}={env[name]}" if name in env else name
-    return {**env, name: ours, _RESTORE: callers}
+    return {**env, name: ours, RESTORE: callers}
 
 
 def restore_callers_environment() -> None:
     """Undo the changes that were made to ``os.environ`` for Python's sake, or by Python."""
-    if _RESTORE in os.environ:
-        name, is_set, value = os.environ.pop(_RESTORE).partition("=")
+    if RESTORE in os.environ:
+        name, is_set, value = os.environ.pop(RESTORE).partition("=")
         _assign(name, value if is_set else None)
     # In the C locale, Python exports an LC_CTYPE of its own (PEP 538).
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):

@@ -5,9 +5,20 @@ They stand apart because importing `typing` is slow. Agents and shell functions 
 
 from typing import Literal
 
-SchedulerName = Literal["slurm", "local"]
-ContextName = Literal["local", "batch", "salloc", "ssh", "task"]
-LauncherName = Literal["dist_run", "srun", "torchrun", "openmpi", "mpich", "external"]
+SchedulerName = Literal["slurm", "flux", "pbs", "lsf", "gridengine", "ssh", "peers", "local"]
+ContextName = Literal["local", "batch", "salloc", "interactive", "ssh", "task"]
+LauncherName = Literal[
+    "dist_run",
+    "srun",
+    "torchrun",
+    "openmpi",
+    "mpich",
+    "mvapich",
+    "jsrun",
+    "pals",
+    "flux",
+    "external",
+]
 FrameworkName = Literal[
     "torch", "torchrun", "tensorflow", "jax", "accelerate", "deepspeed", "lightning"
 ]

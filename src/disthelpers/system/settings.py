@@ -11,6 +11,13 @@ FABRIC = "DISTHELPERS_FABRIC"
 LOADED_FABRIC = "DISTHELPERS_LOADED_FABRIC"
 INTERFACE = "DISTHELPERS_INTERFACE"
 TIMEOUT = "DISTHELPERS_TIMEOUT"
+SCHEDULER = "DISTHELPERS_SCHEDULER"
+TRANSPORT = "DISTHELPERS_TRANSPORT"
+HOSTS = "DISTHELPERS_HOSTS"
+SECRET = "DISTHELPERS_SECRET"
+PEERS = "DISTHELPERS_PEERS"  # The values of --nnodes, --node-rank, --master-addr and --master-port.
+# Holds the caller's LD_LIBRARY_PATH while Python starts with its own. The shell file sets it too.
+RESTORE = "DISTHELPERS_RESTORE"
 
 # These tell a rank of dist_run where it is, whichever framework it was started for.
 RUN_ID = "DISTHELPERS_RUN_ID"

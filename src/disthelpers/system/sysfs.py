@@ -29,6 +29,11 @@ def listing(directory: str) -> list[str]:
     return sorted(names, key=lambda name: re.sub("[0-9]+", lambda n: n[0].zfill(12), name))
 
 
+def may_open(device: str) -> bool:
+    """Say whether the file's mode and our control group allow it. Opening would wake a GPU."""
+    return os.access(device, os.R_OK | os.W_OK)
+
+
 def link_name(path: str) -> str:
     """Return the last part of a symbolic link's target."""
     try:

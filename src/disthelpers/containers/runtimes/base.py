@@ -24,6 +24,7 @@ class Workspace(Protocol):
     """What a runtime may use on the node, for one attempt."""
 
     name: str  # Unique on the machine.
+    mark: str  # A variable, as NAME=VALUE, for the processes within its containers alone.
     directory: str  # Private, and removed afterwards.
     has_several: bool  # Several ranks will start, each by a command line of its own.
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ...errors import InputError
-from ...system.cpus import cpu_list
 from ...system.ownership import Changes
 from ...system.processes import TREE_VARIABLE
+from ...system.ranges import compress_ranges
 from ..access import EXPECTED_VARIABLES
 from .base import Runtime, Step, Workspace, bind_option, env_options
 
@@ -51,8 +51,8 @@ class Docker(Runtime):
         self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
     ) -> tuple[list[str], Changes]:
         own = [self.program, "run", "--rm", f"--name={workspace.name}-{number}", "--entrypoint="]
-        # The client passes a signal to one process at best. With this mark we find them all.
-        own.append(f"--env={TREE_VARIABLE}")
+        # The client passes a signal to one process at best. With these marks we find them all.
+        own += [f"--env={TREE_VARIABLE}", f"--env={workspace.mark}"]
         if workspace.has_several:
             own.append(f"--volumes-from={workspace.name}-tmp")
         if self.container.has_stdin:
@@ -82,7 +82,7 @@ class Docker(Runtime):
 
     def _confinement(self, cpus: Sequence[int]) -> list[str]:
         """Return the job's limits, since the container runs outside the job's control group."""
-        options = [f"--cpuset-cpus={cpu_list(cpus)}"] if cpus else []
+        options = [f"--cpuset-cpus={compress_ranges(cpus)}"] if cpus else []
         if memory := self.access.memory:
             # With a limit on swap too, Docker would warn wherever the kernel does not count swap.
             options += [f"--memory={memory}", "--memory-swap=-1"]

@@ -31,6 +31,7 @@ class Advice(Record):
     node_does_not_answer: str = "have the node checked; it must also see this installation"
     hard_memlock_limit: str = "have the hard limit raised"
     soft_memlock_limit: str = "dist_run raises it; elsewhere, use `ulimit -l`"
+    no_requeue: str = ""  # Why its jobs cannot be requeued, if they cannot.
 
 
 class TaskLayout(Record):
@@ -55,16 +56,19 @@ class Standing(Record):
 class Scheduler:
     """One scheduler's view of an environment.
 
-    A subclass must define `name`, `transport`, `detect`, `identify` and `describe`. Every other
+    A subclass must define `name`, `transports`, `detect`, `identify` and `describe`. Every other
     method has a default, which says that the scheduler does not know.
     """
 
     name: SchedulerName
-    transport: str  # The entry of TRANSPORTS that reaches its nodes.
+    transports: tuple[str, ...]  # The entries of TRANSPORTS that reach its nodes, the best first.
+    is_on_every_node = False  # Whatever calls us here is called on all the job's nodes.
     launcher: LauncherName | None = None  # Its own program for starting tasks.
     advice = Advice()
     variable_prefixes: tuple[str, ...] = ()  # Of the variables that describe its jobs.
     private_variables: tuple[str, ...] = ()  # Those of them that must stay out of containers.
+    node_variables: tuple[str, ...] = ()  # The starts of those that differ from node to node.
+    requeue_status: int | None = None  # If the job's script must exit with it to be requeued.
     rank_aliases: Mapping[str, str] = {}  # Its names for RANK and LOCAL_RANK.
 
     def __init__(self, env: Environment, timeout: float = QUERY_TIMEOUT) -> None:
@@ -97,7 +101,7 @@ class Scheduler:
 
     def whole_job_environment(self) -> Environment:
         """In a task, return an environment that describes the job and not the task."""
-        return {}
+        return self.env
 
     def hosts(self) -> tuple[list[str], str]:
         """Return the job's hosts as far as the environment lists them, and their source."""
@@ -130,6 +134,14 @@ class Scheduler:
     def export_problem(self) -> str | None:
         """If `launcher` will not pass this environment on to its tasks, say so, with the remedy."""
         return None
+
+    def trusts_rank_variables(self) -> bool:
+        """Say whether RANK and WORLD_SIZE prove a launcher. In a job, a hook may set them too."""
+        return False
+
+    def unasked_variables(self) -> list[str]:
+        """Return the variables that it sets by itself, though they look like the user's."""
+        return []
 
     # What a job inherited from the job that submitted it
 
@@ -195,6 +207,14 @@ class Scheduler:
 
     def launch_address(self) -> str | None:
         """In a task, return the address of the host on which `launcher` runs."""
+        return None
+
+    def given_head(self) -> tuple[str, int]:
+        """If it `is_on_every_node`, return the address and the port at which the nodes meet."""
+        raise NotImplementedError
+
+    def job_secret(self) -> str | None:
+        """Return a secret that it gives to the job's script and to all its tasks."""
         return None
 
     # Requeueing

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...system.gpus import VISIBILITY_MASKS, local_gpus
+from ...system.gpus import local_gpus
 from ..model import Job, Node, with_facts, with_nodes
 from ..slots import Counts, choose_slots
 from ..variables import Environment
@@ -11,7 +11,7 @@ from .base import Scheduler
 
 class Local(Scheduler):
     name = "local"
-    transport = "local"
+    transports = ("local",)
 
     @staticmethod
     def detect(env: Environment) -> bool:
@@ -31,5 +31,5 @@ class Local(Scheduler):
             world_size=(node.slots, slots.source),
         )
 
-    def whole_job_environment(self) -> Environment:
-        return {name: self.env[name] for name in VISIBILITY_MASKS if name in self.env}
+    def trusts_rank_variables(self) -> bool:
+        return True

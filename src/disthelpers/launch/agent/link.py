@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket as socket  # All that we need of `socket`, which is ten times slower to import.
-import os
 import select
 import time
 from collections import deque
@@ -26,6 +25,7 @@ from ..protocol import (
     Hello,
     Message,
     Output,
+    PeerFacts,
     encode,
 )
 
@@ -38,9 +38,8 @@ _UNANSWERED_BEFORE_CHECK_IN = 2
 class Dialer:
     """Opens TCP connections to the coordinator, on which both sides have proved themselves."""
 
-    def __init__(self, address: str, port: int) -> None:
-        self._address, self._port = address, port
-        self._secret = os.environ.pop(handshake.SECRET_VARIABLE, "")  # No rank may inherit it.
+    def __init__(self, address: str, port: int, secret: str) -> None:
+        self._address, self._port, self._secret = address, port, secret
 
     def connect(self, seconds: float) -> socket.socket:
         """Dial until it works, or raise `DistHelpersError` with the reason why it does not."""
@@ -89,20 +88,32 @@ def _receive(end: socket.socket, size: int) -> bytes:
 class CoordinatorLink:
     """The connection, with the messages that concern only the connection taken care of."""
 
-    def __init__(self, host: str, dialer: Dialer | None, connect_timeout: float) -> None:
-        """Without a ``dialer``, our stdin and stdout are the connection."""
+    def __init__(
+        self,
+        host: str,
+        dialer: Dialer | None,
+        end: socket.socket | None,
+        peer: PeerFacts | None = None,
+    ) -> None:
+        """``end`` is what the ``dialer`` has opened. Without one, it is our stdin and stdout."""
         self.host = host
         self.credit = 0  # How many more bytes of output may be sent. It can go below 0.
         self._dialer = dialer
         self._has_given_up = False
         self._unanswered = 0  # Heartbeats since the last reply. Time would also count a suspension.
         self._clock_offsets: deque[float] = deque([-FOREVER], maxlen=4)
-        if dialer:
-            descriptor = dialer.connect(connect_timeout).detach()
+        if end:
+            descriptor = end.detach()
             self.connection = Connection(descriptor, descriptor, new_scratch(_READ_SIZE))
         else:
             self.connection = Connection(0, 1, new_scratch(_READ_SIZE))
-        self.send(Hello(host))
+            self.connection.flush(handshake.GREETING)
+        self.send(Hello(host, peer=peer))
+
+    def close(self) -> None:
+        """Hang up, in a process that lives on."""
+        self._has_given_up = True
+        self.connection.close()
 
     @property
     def is_lost(self) -> bool:
@@ -142,6 +153,8 @@ class CoordinatorLink:
             while not self.is_lost:
                 time.sleep(max(0, seconds_left()))
                 seconds_left = countdown(interval)
+                if self.is_lost:
+                    break
                 if not self._has_unread():  # The main thread may be too busy to read the replies.
                     self._unanswered += 1
                 self.send(Heartbeat())

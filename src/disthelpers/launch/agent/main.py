@@ -13,6 +13,7 @@ from ...system import log, sysfs
 from ...system.interpreter import restore_callers_environment
 from ...system.signals import OTHER_WARNING_SIGNALS, catch_signals
 from .. import protocol
+from ..handshake import SECRET_VARIABLE
 from .agent import Agent
 from .link import CoordinatorLink, Dialer
 
@@ -27,22 +28,35 @@ _TASKS: dict[type[protocol.Task], tuple[str, str]] = {
     protocol.Sweep: ("launch.agent.ranks", "sweep"),
     protocol.RunMpi: ("launch.agent.mpi", "run_mpi"),
     protocol.Survey: ("launch.agent.survey", "survey"),
+    protocol.CountGpus: ("launch.agent.node", "count_gpus"),
     protocol.Examine: ("doctor.agent", "examine_node"),
 }
 
 
 def main() -> int:
-    """Serve one launch. The arguments are two time-outs, then ``pipes HOST`` or ``tcp PORT``."""
+    """Serve one launch. The arguments are two time-outs, this host, and where to dial, if at all.
+
+    A host or an address of "-" is the one that the scheduler tells.
+    """
     restore_callers_environment()
-    node_timeout, connect_timeout, kind, host_or_port = sys.argv[1:]
+    node_timeout, connect_timeout, host, *endpoint = sys.argv[1:]
     scheduler = find_scheduler(os.environ)
-    host = host_or_port if kind == "pipes" else str(scheduler.own_name()[0])
-    dialer = Dialer(str(scheduler.launch_address()), int(host_or_port)) if kind == "tcp" else None
+    if host == "-":
+        host = str(scheduler.own_name()[0])
+    elif os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)  # Whoever kills the group around us must leave us to end the ranks.
+    dialer = None
+    if endpoint:
+        address, port = endpoint
+        address = str(scheduler.launch_address()) if address == "-" else address
+        secret = os.environ.pop(SECRET_VARIABLE, None)  # No rank may inherit it.
+        dialer = Dialer(address, int(port), secret or scheduler.job_secret() or "")
     ancestor = _make_ancestor(scheduler)
     with catch_signals(pass_on=False) as inbox:
         inbox.also_catch(signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT, *OTHER_WARNING_SIGNALS)
         try:
-            link = CoordinatorLink(host, dialer, float(connect_timeout))
+            end = dialer.connect(float(connect_timeout)) if dialer else None
+            link = CoordinatorLink(host, dialer, end)
         except DistHelpersError as error:
             log.print_line(f"{host} {error}")
             status = error.exit_status

@@ -175,7 +175,7 @@ class _MpiNode:
         reached = own_descendants() if is_sent else ()
         refused = signal_processes((pid for pid in targets if pid not in reached), number)
         self._workspace.signal_inside(refused, number)
-        return bool(targets)
+        return is_sent or bool(targets)
 
     def _on_rank_event(self, line: bytes) -> None:
         event, *numbers = line.split()

@@ -15,10 +15,10 @@ from ...rendezvous import rank_env
 from ...rendezvous.head import own_endpoint
 from ...rendezvous.head_variables import head_variables
 from ...system import limits, ownership, settings
-from ...system.gpus import mask_entries, narrowest_mask
+from ...system.gpus import local_gpus, mask_entries, narrowest_mask
 from ...system.log import warn
 from ...system.record import Record
-from ..protocol import LaunchSpec, Ready, Start
+from ..protocol import Counted, CountGpus, LaunchSpec, Ready, Start
 from .agent import Agent
 
 TYPE_CHECKING = False
@@ -42,7 +42,10 @@ class NodeContext(Record):
 
 def describe_node(spec: LaunchSpec, host: str, *, one_process: bool = False) -> NodeContext:
     """Return this node's context. With ``one_process``, each node has one rank."""
-    env = ownership.applied({**spec.default_variables, **os.environ}, spec.variables)
+    carried = dict(spec.carried_variables)
+    if "TMPDIR" in carried and not os.path.isdir(carried["TMPDIR"]):
+        del carried["TMPDIR"]
+    env = ownership.applied({**spec.default_variables, **os.environ, **carried}, spec.variables)
     scheduler = find_scheduler(env)
     slots, gpus, index = (
         parse_counts(spec.slots) or [],
@@ -69,6 +72,12 @@ def describe_node(spec: LaunchSpec, host: str, *, one_process: bool = False) -> 
     peer = next((other for other in spec.first_hosts if other != host), None)
     own, cpus = Node(host, slots[index], gpus[index]), (parse_counts(spec.cpus) or [])[index]
     return NodeContext(job, layout, own, cpus or None, peer, env, scheduler)
+
+
+def count_gpus(agent: Agent, spec: LaunchSpec, _task: CountGpus) -> None:
+    """Tell the coordinator how many GPUs the ranks would see here."""
+    agent.send(Counted(local_gpus(_commands_environment(spec, describe_node(spec, agent.host)))[0]))
+    agent.wait(lambda: False)
 
 
 def all_slots(spec: LaunchSpec) -> dict[str, int]:
@@ -117,7 +126,7 @@ def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) ->
         mark = _socket.socket(_socket.AF_UNIX)
         agent.clean_up.callback(mark.close)
         try:
-            mark.bind(f"\0disthelpers/{os.getuid()}/{node.job.job_id}/{gpu}"[:100])
+            mark.bind(os.fsencode(f"\0disthelpers/{os.getuid()}/{gpu}/{node.job.job_id}")[:100])
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 taken.append(gpu)
@@ -151,7 +160,8 @@ def _commands_environment(spec: LaunchSpec, node: NodeContext) -> dict[str, str]
 
 def shared_environment(node: NodeContext, start: Start, ranks: int) -> dict[str, str]:
     """Return the environment that all of this node's ranks have in common."""
-    env = ownership.applied(node.env, head_variables(node.job, node.env, start.head))
+    env = ownership.applied(node.env, dict.fromkeys(node.scheduler.unasked_variables()))
+    env = ownership.applied(env, head_variables(node.job, env, start.head))
     env = ownership.applied(env, rank_env.node_variables(node.job, env, has_been_warned=False))
     gpus, mask = node.own.gpus or 0, narrowest_mask(env)
     if mask and mask.count < min(gpus, ranks):

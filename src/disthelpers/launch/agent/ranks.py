@@ -43,6 +43,8 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
         shared = shared_environment(node, start, ranks_on_node(node, task))
         claim_gpus(agent, spec, node, ranks_on_node(node, task))
         shares = bind_ranks(spec, node, ranks_on_node(node, task))
+    if workspace.hides_processes:
+        agent.relay.signal_ranks = workspace.signal_containers
     launcher = task.framework if framework.launchers else None
     for job, command, env in rank_commands(spec, task, node, shared, start.peers, workspace.save):
         options = _rank_options(agent, spec, job, launcher)
@@ -106,6 +108,8 @@ def run_once(agent: Agent, spec: LaunchSpec, _task: RunOnce) -> None:
     workspace = NodeWorkspace(agent, spec, node.env)
     workspace.prepare(announces=node.job.node_rank == 0)
     env = {**node.env, **rank_env.task_variables(node.job, node.layout, node.scheduler)}
+    if not node.scheduler.launcher and node.scheduler.name != "local":  # No task would know itself.
+        env |= rank_env.launcher_variables(node.job, node.layout)
     label = f"[{agent.host}] " if spec.output.label else ""
     options = ChildOptions(Process(spec.command[0]), label, stdin=spec.stdin)
     child = workspace.start(spec.command, env, options)

@@ -21,7 +21,7 @@ COPY_SECONDS = 10
 class SignalRelay:
     def __init__(self, children: Sequence[Child]) -> None:
         # If our children start the ranks, those get the signals instead. This takes a signal and
-        # whether our descendants have had it, and says whether there were any ranks.
+        # whether our descendants have had it, and says whether it has dealt with it.
         self.signal_ranks: Callable[[int, bool], bool] | None = None
         self.has_asked_to_stop = False  # The children have had a stop signal, from anybody.
         self._children = children
@@ -56,7 +56,7 @@ class SignalRelay:
         self._unmatched[number, from_scheduler] = time.monotonic()
         is_stop = number in STOP_SIGNALS
         self.has_asked_to_stop |= is_stop and not all(child.has_exited for child in self._children)
-        if self.signal_ranks and (self.signal_ranks(number, is_sent) or is_sent):
+        if self.signal_ranks and self.signal_ranks(number, is_sent):
             return
         if is_stop:
             trees = [child.tree for child in self._children]

@@ -10,6 +10,7 @@ from ...errors import DeadlineError, DistHelpersError, InputError
 from ...system import ownership
 from ...system.clock import countdown
 from ...system.log import report, warn
+from ...system.processes import signal_processes, tagged_targets
 from ..protocol import LaunchSpec
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
@@ -32,6 +33,7 @@ class WorkspacePlan:
         """``ranks`` is how many the agent starts itself."""
         self.has_several = ranks > 1
         self.name = f"disthelpers-{spec.id}-{host}"
+        self.mark = f"DISTHELPERS_CONTAINER={self.name}."
         self._private = os.path.join(_temporary_directory(env), self.name)
         self.directory = f"{self._private}/files"  # Open to whichever user a container runs as.
         self._env = env
@@ -121,6 +123,14 @@ class NodeWorkspace(WorkspacePlan):
     def hides_processes(self) -> bool:
         """Whether the commands may run as another user, though with the host's process ids."""
         return self._runtime is not None and self._runtime.hides_processes
+
+    def signal_containers(self, number: int, is_sent: bool) -> bool:
+        """Signal the containers' processes, and say so, if we can see them.
+
+        Otherwise their clients get it, which pass it on to the first process alone.
+        """
+        targets = [] if is_sent else tagged_targets(self.mark, number)
+        return bool(targets) and not signal_processes(targets, number)
 
     def signal_inside(self, pids: Sequence[int], number: int) -> None:
         """Signal such processes from within the container that was started last."""

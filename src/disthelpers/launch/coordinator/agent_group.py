@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any, TypeVar
 
+from ... import __version__
 from ...diagnosis import losses
 from ...diagnosis.evidence import NodeLoss, ProcessExit, Verdict
 from ...diagnosis.folding import sorted_hostlist
@@ -135,8 +136,7 @@ class AgentGroup:
         while hosts and not self.interruption:
             if self._connect(hosts, patience() if has_waited else seconds(), need_all):
                 self._states.is_starting = False
-                for node_rank, host in enumerate(expand_hostlist(self._spec.hosts)):
-                    self.send(host, self._spec.replace(node_rank=node_rank))
+                self._send_spec()
                 return True
             # A scheduler that has just come back refuses steps until the nodes have reported to it.
             is_away = self.lines.scheduler_is_away or (has_waited and not self._states.connected)
@@ -171,7 +171,8 @@ class AgentGroup:
         self._awaited_kind = kind
         states.awaited = states.running - reports.keys() - states.lost.keys()
         if not self.wait_until(lambda: not states.awaited or (need_all and states.lost), seconds):
-            starter = transport.program if states.is_starting and not transport.has_pipes else None
+            is_one_step = not transport.has_pipes and transport.sends_commands
+            starter = transport.program if states.is_starting and is_one_step else None
             states.record_losses(losses.late_nodes(states.awaited, seconds, bool(reports), starter))
         # The agents are idle now, so this sets their clocks more exactly than any earlier reply.
         self.broadcast(protocol.HeartbeatReply(time.monotonic()))
@@ -265,6 +266,18 @@ class AgentGroup:
         )
         return False
 
+    def _send_spec(self) -> None:
+        context, spec = self._context, self._spec
+        for_others = spec if context.transport.sends_commands else spec.without_commands()
+        for node_rank, host in enumerate(expand_hostlist(spec.hosts)):
+            is_own = host == context.job.node_name
+            self.send(host, (spec if is_own else for_others).replace(node_rank=node_rank))
+        if context.door:  # A node may have been started anew.
+            hellos = self.reports(protocol.Hello).items()
+            context.door.identities.update(
+                {host: it.peer.identity for host, it in hellos if it.peer}
+            )
+
     def _sweep(self) -> None:
         """End the processes of agents that were killed, by starting new agents there."""
         hosts = [host for host, loss in self.lost.items() if loss.needs_sweep]
@@ -317,6 +330,11 @@ class AgentGroup:
         elif isinstance(message, protocol.InputTaken):
             if self.input:
                 self.input.on_taken(host, message)
+        elif isinstance(message, protocol.Hello) and message.version != __version__:
+            reason = f"it has disthelpers {message.version}, and this host has {__version__}"
+            self._states.drop([host], NodeLoss(reason))
+        elif isinstance(message, protocol.Cancel):
+            self._context.inbox.post(message.signal)
         elif isinstance(message, protocol.StartDaemon):
             self.send(message.host, message)
         elif isinstance(message, protocol.StartFailed):
@@ -341,6 +359,6 @@ class AgentGroup:
     def _is_shutdown_noise(self) -> bool:
         """Say whether the transport's lines now only repeat what we will report in other words."""
         is_quiet_task = isinstance(
-            self._spec.task, (protocol.Sweep, protocol.Examine, protocol.Survey)
+            self._spec.task, (protocol.Sweep, protocol.Examine, protocol.Survey, protocol.CountGpus)
         )
         return is_quiet_task or (self.has_lost_a_node and self.is_stopping)

@@ -64,7 +64,7 @@ class RunningAttempt:
         self._inspection = Inspection(self._agents)
         self._stopped_at, self._is_quiet, self._is_out_of_time = math.inf, True, False
         self._began = time.monotonic()
-        has_peers = context.job.job_id is not None and sum(layout.slots) > 1
+        has_peers = context.job.scheduler != "local" and sum(layout.slots) > 1
         self._progress = Progress(started_at=0, has_peers=has_peers)
         self._warnings = Warnings(
             context, self._agents, supervision.limits, self._requeue, spec.grace, self._draft

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...diagnosis.progress import Limits
+from ...job.model import id_for_files
 from ...rendezvous.frameworks import FRAMEWORKS
 from ...retry import RetryPolicy
 from ...system import settings
@@ -69,7 +70,7 @@ class RunPlan(Record):
         """Return the spec of the attempt with that number."""
         output = self.output
         if self.log_dir is not None:
-            name = f"{context.job.job_id or 'local'}.attempt{number}."
+            name = f"{id_for_files(context.job.job_id)}.attempt{number}."
             output = output.replace(log_prefix=os.path.join(self.log_dir, name))
         ranks = RunRanks(self.framework, number, self.retry.tries - 1, self.watches_for_launchers)
         task = RunMpi(self.mpirun) if self.mpirun else ranks

@@ -14,7 +14,8 @@ from .context import LaunchContext
 
 def may_be_the_schedulers(context: LaunchContext) -> bool:
     """Say whether our stop signal can have come from a scheduler."""
-    return context.job.job_id is not None and not context.inbox.is_from_caller
+    has_scheduler = context.job.job_id is not None and not context.scheduler.is_on_every_node
+    return has_scheduler and not context.inbox.is_from_caller
 
 
 def cancel_order(

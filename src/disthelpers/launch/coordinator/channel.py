@@ -8,12 +8,13 @@ from __future__ import annotations
 import selectors
 import socket
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ...errors import DistHelpersError
 from ...system.clock import countdown
-from ...system.interpreter import own_command, own_environment
+from ...system.interpreter import own_command
 from ...system.limits import allow_descriptors
 from ...system.record import Record
 from .. import handshake
@@ -28,13 +29,15 @@ from ..protocol import (
     ProtocolError,
     encode,
 )
+from ..transports import RemoteCommand
 from .context import LaunchContext
-from .listener import Listener
+from .listener import Listener, listen_on_any
 from .transport_process import TransportProcess
 
 # An agent may have one window of output under way. The windows of all agents add up to about this.
 _ALL_WINDOWS = 8 * 2**20
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 2**12, 2**18
+_STARTING_SECONDS = 3  # A host that has not answered by then is likelier dead than logging in.
 _STRANGERS = 64  # How many callers beyond the agents may be in their handshake at once.
 
 
@@ -52,6 +55,12 @@ class ConnectionClosed(Event):
     problem: str = ""  # Set if we have closed it, because the agent sent something malformed.
 
 
+class Unexpected(Event):
+    """Somebody who knows the secret has called under a name that we do not wait for."""
+
+    message: Hello
+
+
 class TransportLine(Event):
     """A line from a transport's program, a prolog, or an agent that has no connection."""
 
@@ -66,8 +75,8 @@ class TransportEnded(Event):
 class AgentConnection(Connection):
     """The coordinator's end of one agent's connection."""
 
-    def __init__(self, end: socket.socket, scratch: memoryview) -> None:
-        super().__init__(end.fileno(), end.fileno(), scratch)
+    def __init__(self, end: socket.socket, scratch: memoryview, greeting: bytes) -> None:
+        super().__init__(end.fileno(), end.fileno(), scratch, greeting)
         self.socket = end
         self.host = ""  # Known from its Hello.
         self.used_credit = 0
@@ -80,9 +89,12 @@ class AgentConnection(Connection):
 class Channel:
     """Starts one set of agents, and carries their messages until it is closed."""
 
-    def __init__(self, context: LaunchContext) -> None:
+    def __init__(self, context: LaunchContext, clock: Callable[[], float] = time.monotonic) -> None:
+        """The agents date their reports by the ``clock``."""
         self.processes: set[TransportProcess] = set()
-        self._context = context
+        self._context, self._clock = context, clock
+        self._unstarted: deque[tuple[RemoteCommand, Callable[[], None]]] = deque()
+        self._starting: dict[str, float] = {}  # Until when each host keeps another from starting.
         self._selector = selectors.DefaultSelector()
         self._selector.register(context.inbox, selectors.EVENT_READ, lambda: None)
         self._listener: Listener | None = None
@@ -96,33 +108,46 @@ class Channel:
 
     def start_agents(self, hosts: Sequence[str], name: str, connect_timeout: float) -> None:
         """Run the transport's commands. Each agent that connects shows as a `Hello`."""
-        transport = self._context.transport
+        context, transport = self._context, self._context.transport
         self._expected = set(hosts)
         self._window = min(max(_ALL_WINDOWS // len(hosts), _SMALLEST_WINDOW), _LARGEST_WINDOW)
-        # Each agent needs one descriptor, and for a moment a second one when it checks in.
-        room = allow_descriptors(2 * len(hosts) + _STRANGERS) - len(hosts)
-        if room < 8:
-            raise DistHelpersError(
-                f"{len(hosts)} nodes need more open files than `ulimit -Hn` allows on this host"
-            )
-        env = own_environment(transport.environment())
-        arguments = [str(self._context.node_timeout), str(connect_timeout)]
-        agent = partial(own_command, "launch.agent.main", *arguments)
-        if transport.has_pipes:
-            for remote in transport.commands(hosts, name):
-                ours, theirs = socket.socketpair()
-                self._add_connection(ours)
-                with theirs:
-                    command = [*remote.words, *agent("pipes", *remote.hosts)]
-                    self._add_process(TransportProcess(command, env, remote.hosts, theirs.fileno()))
-        else:
-            capacity = min(len(hosts) + _STRANGERS, room // 2)
-            ports = transport.listening_ports()
-            self._listener = Listener(self._selector, ports, capacity, self._add_tcp_connection)
-            env[handshake.SECRET_VARIABLE] = self._listener.secret
-            for remote in transport.commands(hosts, name):
-                command = [*remote.words, *agent("tcp", str(self._listener.port))]
-                self._add_process(TransportProcess(command, env, remote.hosts, None))
+        env = transport.starting_environment()
+        timeouts = [str(context.node_timeout), str(connect_timeout)]
+        agent = partial(own_command, "launch.agent.main", *timeouts)
+        own = context.job.node_name if transport.starts_own_node_directly else None
+        others = [host for host in hosts if host != own]
+        commands = transport.commands(others, name) if others else []
+        room = self._make_room(len(hosts), len(commands))
+        if own and own in hosts:
+            self._start_on_pipes(agent(own), env, [own], may_be_signalled=True)
+        if context.door and others:
+            self.await_peers(others)
+        elif transport.has_pipes:
+            for remote in commands:
+                line = transport.command_line(remote.words, agent(*remote.hosts))
+                start = partial(
+                    self._start_on_pipes, line, env, remote.hosts, transport.may_be_signalled
+                )
+                self._unstarted.append((remote, start))
+            self._start_more()
+        elif commands:
+            secret = transport.secret() or handshake.new_secret()
+            port = self._listen(listen_on_any(transport.listening_ports()), secret, room)
+            env[handshake.SECRET_VARIABLE] = secret
+            address = transport.launch_address()
+            for remote in commands:
+                where = [*remote.hosts, address] if address else ["-", "-"]
+                line = transport.command_line(remote.words, agent(*where, str(port)))
+                self._add_process(TransportProcess(line, env, remote.hosts, None))
+
+    def await_peers(self, hosts: Sequence[str]) -> None:
+        """Let these nodes, which run the command by themselves, connect."""
+        self._expected.update(hosts)
+        if self._context.door and not self._listener:
+            room = self._make_room(len(hosts), 0)
+            listening = self._context.door.listening.dup()
+            listening.setblocking(False)
+            self._listen(listening, self._context.secret, room)
 
     def send(self, host: str, message: Message) -> None:
         """Send a message to one agent, if it is still connected."""
@@ -145,6 +170,7 @@ class Channel:
 
         A signal ends the wait too, and so does data at the descriptor ``also``.
         """
+        self._start_more()
         if not self._context.console.is_full:
             for connection in self._due_credit:
                 self._write(connection, encode(Credit(connection.used_credit)))
@@ -172,6 +198,54 @@ class Channel:
         self.processes.clear()
         self._selector.close()
 
+    def _make_room(self, hosts: int, processes: int) -> int:
+        """Return how many callers may be in their handshake at once."""
+        # Each agent needs one descriptor, and for a moment a second one when it checks in.
+        room = allow_descriptors(2 * hosts + processes + _STRANGERS) - hosts - processes
+        if room < 8:
+            raise DistHelpersError(
+                f"{hosts} nodes need more open files than `ulimit -Hn` allows on this host"
+            )
+        return min(hosts + _STRANGERS, room // 2)
+
+    def _listen(self, listening: socket.socket, secret: str, capacity: int) -> int:
+        on_agent = self._add_tcp_connection
+        self._listener = Listener(self._selector, listening, secret, capacity, on_agent)
+        return self._listener.port
+
+    def _start_more(self) -> None:
+        """Start as many of the commands that wait as the transport allows."""
+        most = self._context.transport.most_starting
+        while self._unstarted:
+            now = time.monotonic()
+            self._starting = {
+                host: until
+                for host, until in self._starting.items()
+                if now < until and host in self._expected
+            }
+            if most and len(self._starting) >= most:
+                return
+            remote, start = self._unstarted.popleft()
+            if remote.hosts[0] in self._expected:
+                self._starting[remote.hosts[0]] = now + _STARTING_SECONDS
+                start()
+
+    def _start_on_pipes(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        hosts: Sequence[str],
+        may_be_signalled: bool,
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        self._add_connection(ours, handshake.GREETING)
+        with theirs:
+            self._add_process(
+                TransportProcess(
+                    command, env, hosts, theirs.fileno(), may_be_signalled=may_be_signalled
+                )
+            )
+
     def _add_process(self, process: TransportProcess) -> None:
         self.processes.add(process)
         self._selector.register(process, selectors.EVENT_READ, partial(self._read_lines, process))
@@ -188,8 +262,8 @@ class Channel:
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._add_connection(end)
 
-    def _add_connection(self, end: socket.socket) -> None:
-        connection = AgentConnection(end, self._scratch)
+    def _add_connection(self, end: socket.socket, greeting: bytes = b"") -> None:
+        connection = AgentConnection(end, self._scratch, greeting)
         self._connections.add(connection)
         self._selector.register(end, selectors.EVENT_READ, partial(self._serve, connection))
 
@@ -229,16 +303,23 @@ class Channel:
         """Deal with a connection's first message, and say whether the connection stays open."""
         if not isinstance(first, Hello):
             return False
+        door = self._context.door
+        host = (
+            door.names.get(first.host, first.host)
+            if door and (first.peer or first.is_check_in)
+            else first.host
+        )
         if first.is_check_in:
-            if first.host in self._by_host:
-                connection.send(HeartbeatReply(time.monotonic()))
-                self._events.append(Received(first.host, Heartbeat()))
+            if host in self._by_host:
+                connection.send(HeartbeatReply(self._clock()))
+                self._events.append(Received(host, Heartbeat()))
             return False
-        if first.host not in self._expected:
+        if host not in self._expected:
+            self._events.append(Unexpected(first))
             return False
-        self._expected.remove(first.host)
-        connection.host = first.host
-        self._by_host[first.host] = connection
+        self._expected.remove(host)
+        connection.host = host
+        self._by_host[host] = connection
         self._write(connection, encode(Credit(self._window)))
         return True
 
@@ -248,5 +329,5 @@ class Channel:
             if connection.used_credit >= self._window // 2:
                 self._due_credit.add(connection)
         elif isinstance(message, (Hello, Heartbeat)):
-            self._write(connection, encode(HeartbeatReply(time.monotonic())))
+            self._write(connection, encode(HeartbeatReply(self._clock())))
         self._events.append(Received(connection.host, message))

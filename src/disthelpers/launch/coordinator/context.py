@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -18,12 +19,20 @@ from ...system.arguments import check_words
 from ...system.record import Record
 from ...system.signals import SignalInbox, catch_signals
 from ...system.writer import BackgroundWriter
-from ..options import DEFAULT_START_TIMEOUT, AgentOptions
+from ..options import AgentOptions
 from ..transports import Transport, choose_transport
 
 # After a stop signal, the reader of our output gets this long to take what is left.
 LAST_OUTPUT_SECONDS = 2
 _STANDING_SECONDS = 5
+
+
+class Door(Record):
+    """Where the nodes dial the head if each runs the command by itself."""
+
+    listening: socket.socket
+    names: Mapping[str, str]  # Each node's, by the rank with which it introduces itself.
+    identities: dict[str, str]  # By name, of the last call from each node that has taken part.
 
 
 class LaunchContext(Record):
@@ -35,6 +44,8 @@ class LaunchContext(Record):
     node_timeout: float
     inbox: SignalInbox
     console: BackgroundWriter  # Our stdout and stderr.
+    secret: str = ""  # The user's, for a `door`.
+    door: Door | None = None
 
     def standing(self) -> Standing | None:
         """Ask the scheduler about the job. No heartbeat gets an answer meanwhile, so be brief."""
@@ -65,23 +76,27 @@ def launch_context(
 ) -> Iterator[LaunchContext]:
     """Find the job, and catch the usual signals and these. They reach the caller afterwards."""
     arguments = check_words("srun_args", options.srun_args)
-    start_timeout = options.start_timeout or settings.timeout(os.environ, DEFAULT_START_TIMEOUT)
+    start_timeout = options.start_timeout or settings.timeout(os.environ, 0)
+    env = {**env, **options.place}
+    secret = env.pop(settings.SECRET, "")  # No rank may inherit it.
     for stream in (sys.stdout, sys.stderr):  # We write to their descriptors directly.
         with suppress(OSError, AttributeError):
             stream.flush()
     with catch_signals(cancel, also=signals) as inbox:
-        scheduler = find_scheduler(dict(env), min(QUERY_TIMEOUT, start_timeout / 4))
+        scheduler = find_scheduler(env, min(QUERY_TIMEOUT, start_timeout / 4 or QUERY_TIMEOUT))
         job = discover_allocation(scheduler)
         env = ownership.applied(scheduler.env, dict.fromkeys(stale_variables(scheduler, job)))
+        transport = choose_transport(job, scheduler, env, arguments)
         context = LaunchContext(
             job=job,
             scheduler=scheduler,
-            transport=choose_transport(job, scheduler, env, arguments),
+            transport=transport,
             env=env,
-            start_timeout=start_timeout,
+            start_timeout=start_timeout or transport.start_timeout,
             node_timeout=options.node_timeout,
             inbox=inbox,
             console=BackgroundWriter(inbox.wake),
+            secret=secret,
         )
         try:
             yield context

@@ -26,17 +26,18 @@ class Listener:
     def __init__(
         self,
         selector: selectors.BaseSelector,
-        ports: range | None,
+        listening: socket.socket,
+        secret: str,
         capacity: int,
         on_agent: Callable[[socket.socket], None],
     ) -> None:
-        self.secret = handshake.new_secret()
+        self.secret = secret
         self._selector = selector
         self._capacity = capacity
         self._on_agent = on_agent
         # For each caller: its challenge, then ours, then its proof, as far as they have come.
         self._handshakes: dict[socket.socket, bytes] = {}
-        self._socket = _listen(ports)
+        self._socket = listening
         self.port = int(self._socket.getsockname()[1])
         selector.register(self._socket, selectors.EVENT_READ, self._accept)
 
@@ -99,7 +100,7 @@ class Listener:
         return caller
 
 
-def _listen(ports: range | None) -> socket.socket:
+def listen_on_any(ports: range | None) -> socket.socket:
     """Listen on any one of these ports, or with None on one that the kernel chooses."""
     for port in shuffled_ports(ports[0], ports[-1]) if ports else [0]:
         with suppress(OSError):

@@ -101,8 +101,9 @@ class NodeStates:
             self.cancelled_by = signal.SIGTERM
 
     def on_transport_ended(self, hosts: Collection[str], reason: str) -> None:
-        loss = NodeLoss(reason, implicates_host=False, needs_sweep=True)
-        self.drop(hosts, None if self._has_failed_to_start else loss)
+        is_one_of_several = len(hosts) == 1 < self._node_count  # Its end takes no other with it.
+        loss = NodeLoss(reason, implicates_host=is_one_of_several, needs_sweep=True)
+        self.drop(hosts, None if self._has_failed_to_start and not is_one_of_several else loss)
 
     def check_silence(self, now: float, timeout: float, own_node: str | None) -> None:
         silence = {host: now - heard for host, heard in self._last_heard.items()}

@@ -58,6 +58,14 @@ class Requeue:
         context.inbox.urgent = signals
         if not signals:
             return
+        scheduler = context.scheduler
+        if scheduler.advice.no_requeue:
+            raise InputError(f"`requeue_on` cannot be used here: {scheduler.advice.no_requeue}")
+        if scheduler.name != "local" and not scheduler.launcher and {*signals} & {*STOP_SIGNALS}:
+            raise InputError(
+                f"`requeue_on` takes only warning signals such as USR2 here, since "
+                f"{scheduler.name} does not tell us whether a job has been cancelled"
+            )
         if context.job.context != "batch":
             self._obstacle = Verdict("failed", Failure("only a batch job can be requeued", 1))
             warn(f"{self._obstacle.failure.reason}; the ranks just get the signal")
@@ -69,6 +77,10 @@ class Requeue:
             warn(problem)
         elif (missed := context.scheduler.missed_warning()) in signals:
             self.signal = missed  # It came during an earlier line of the script.
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._signals)
 
     @property
     def is_due(self) -> bool:
@@ -94,6 +106,9 @@ class Requeue:
         if self._obstacle and not self.is_done:
             reason = f"not requeued after {name}, as {self._obstacle.failure.reason}; {endings}"
             return Verdict(self._obstacle.outcome, Failure(reason, status))
+        if wanted := self._context.scheduler.requeue_status:
+            reason = f"to be requeued after {name}, when the script exits with {wanted}; {endings}"
+            return Verdict("requeued", Failure(reason, wanted))
         return Verdict("requeued", Failure(f"requeued after {name}; {endings}", status))
 
     def await_other_launches(self) -> None:

@@ -47,11 +47,8 @@ def make_spec(
             "PYTHONFAULTHANDLER": "1",
             **context.transport.variables_to_fill_in(),
         },
-        variables={
-            **context.transport.variables_to_override(),
-            **command.variables,
-            "PWD": command.directory,
-        },
+        carried_variables=context.transport.variables_to_override(),
+        variables={**command.variables, "PWD": command.directory},
         container=command.container and command.container.replace(has_stdin=stdin is not None),
         output=output,
         grace=grace,

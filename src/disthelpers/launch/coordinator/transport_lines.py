@@ -29,6 +29,8 @@ class TransportLines:
             self._states.drop([host], NodeLoss(reason))
             return
         meaning = transport.interpret(text)
+        if isinstance(meaning, HostsFailed) and not meaning.hosts:
+            meaning, is_shown = meaning.replace(hosts=list(event.process.hosts)), False
         if isinstance(meaning, SchedulerAway) and self._states.is_starting:
             event.process.last_line = self.scheduler_is_away = text
         # What follows that line only guesses at other causes.

@@ -23,12 +23,14 @@ class TransportProcess:
         env: Mapping[str, str],
         hosts: Sequence[str],
         connection: int | None,
+        *,
+        may_be_signalled: bool = True,
     ) -> None:
         """The descriptor ``connection``, if any, becomes the process's stdin and stdout."""
         self.hosts = dict.fromkeys(hosts).keys()  # In order, and quick to search.
         self.has_ended = False
         self.last_line = ""  # It may say why the process has ended.
-        self._lines = LineBuffer()
+        self._lines, self._may_be_signalled = LineBuffer(), may_be_signalled
         check_sizes(command, env)
         self._reader, writer = os.pipe()
         try:
@@ -56,11 +58,14 @@ class TransportProcess:
         lines, _ = self._lines.feed(data)
         return lines.splitlines(keepends=True)
 
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def close(self, patience: float = 0) -> None:
         """End the process, unless it ends by itself within that many seconds."""
-        if not self.has_ended and not self._wait(patience):
+        if not self.has_ended and not self._wait(patience) and self._may_be_signalled:
             self._process.terminate()
-        if not self._wait(_TERM_SECONDS):
+        if not self._wait(_TERM_SECONDS) and self._may_be_signalled:
             self._process.kill()  # It would wait long for a node that does not answer.
             self._process.wait()
         os.close(self._reader)

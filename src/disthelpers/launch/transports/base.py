@@ -7,6 +7,7 @@ from typing import Union
 
 from ...job import Job
 from ...job.schedulers import Scheduler
+from ...system.interpreter import own_environment
 from ...system.record import Record
 
 
@@ -20,7 +21,7 @@ class RemoteCommand(Record):
 class HostsFailed(Record):
     """The transport's program says that it has lost these hosts, or their agents."""
 
-    hosts: Sequence[str]
+    hosts: Sequence[str]  # With none, those of the command that says it.
     reason: str
     has_agent_ended: bool = False  # The host is still there, and may have processes left.
     was_killed: bool = False
@@ -52,6 +53,11 @@ class Transport:
     # True if each command serves one host, and its stdin and stdout lead to the agent there. They
     # are then the agent's connection. Otherwise the agent dials the coordinator over TCP.
     has_pipes: bool
+    starts_own_node_directly = False  # There the agent is the coordinator's child.
+    most_starting: int | None = None  # How many commands may wait for their agents at once.
+    may_be_signalled = True  # Otherwise its commands are left to end by themselves.
+    sends_commands = True  # Otherwise each node has the command, and is only told when to run it.
+    start_timeout = 120.0  # The default.
 
     def __init__(
         self, job: Job, scheduler: Scheduler, env: Mapping[str, str], arguments: Sequence[str]
@@ -73,9 +79,25 @@ class Transport:
         """Return the words that run a short command, which needs no GPU, on one host."""
         return self.commands([host], "disthelpers")[0].words
 
+    def command_line(self, words: Sequence[str], command: Sequence[str]) -> list[str]:
+        """Put those words and a command together, so that the command arrives as it is."""
+        return [*words, *command]
+
     def environment(self) -> dict[str, str]:
-        """Return the environment to run those commands in."""
+        """Return the environment that those commands are to pass on, as far as they can."""
         return dict(self.env)
+
+    def starting_environment(self) -> dict[str, str]:
+        """Return that environment with what our Python needs in order to start."""
+        return own_environment(self.environment())
+
+    def secret(self) -> str | None:
+        """Return what the agents know anyway, if the commands cannot carry a secret to them."""
+        return None
+
+    def launch_address(self) -> str | None:
+        """Return the address that the agents dial, unless their scheduler tells them."""
+        return None
 
     def variables_to_fill_in(self) -> dict[str, str]:
         """Return variables that the commands do not carry, for a node that has no value."""

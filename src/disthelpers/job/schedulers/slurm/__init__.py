@@ -44,11 +44,12 @@ _GPU_BINDING_VARIABLES = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER
 
 class Slurm(Scheduler):
     name = "slurm"
-    transport = "srun"
+    transports = ("srun", "ssh")
     launcher = "srun"
     advice = _ADVICE
     variable_prefixes = ("SLURM_", "SLURMD_")
     private_variables = ("SLURM_CONF", "SLURM_JWT")
+    node_variables = ("SLURMD_", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_CPUS_ON_NODE")
     rank_aliases = {"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK"}
 
     @cached_property

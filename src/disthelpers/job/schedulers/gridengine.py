@@ -1,0 +1,82 @@
+"""Grid Engine and its descendants."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..model import Job, with_facts
+from ..variables import Environment, optional_number
+from .base import Advice, Standing
+from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
+
+
+class GridEngine(ListedScheduler):
+    name = "gridengine"
+    transports = ("qrsh", "ssh")
+    requeue_status = 99
+    advice = Advice(
+        exclude="submit with -l 'h=!HOST' for each of {hosts}",
+        more_cpus="ask for more slots with -pe",
+        more_memory="ask for more with -l h_vmem, or your site's resource for memory",
+        more_time="ask for more with -l h_rt, or requeue with -notify and --requeue-on USR2",
+        no_node_answers=(
+            "use a parallel environment with `control_slaves TRUE`, or DISTHELPERS_TRANSPORT=ssh"
+        ),
+        hard_memlock_limit="have H_MEMORYLOCKED=infinity added to execd_params",
+    )
+    variable_prefixes = ("SGE_", "PE_HOSTFILE", "JOB_ID", "NHOSTS", "NSLOTS")
+    node_variables = ("SGE_JOB_SPOOL_DIR", "SGE_HGR_", "SGE_BINDING", "QRSH_", "TMP")
+
+    @staticmethod
+    def detect(env: Environment) -> bool:
+        return bool(env.get("JOB_ID") and env.get("SGE_JOB_SPOOL_DIR"))
+
+    def identify(self) -> Job:
+        env = self.env
+        job_id, _ = checked_id(env, "JOB_ID")
+        index = env.get("SGE_TASK_ID", "")  # Outside an array it is the word "undefined".
+        is_element = index.isdecimal()
+        is_interactive = env.get("JOB_SCRIPT") in ("QRSH", "QRLOGIN", "QLOGIN")
+        return with_facts(
+            Job(
+                "gridengine",
+                "task" if self._is_task else "interactive" if is_interactive else "batch",
+                sources={"context": "SGE_JOB_SPOOL_DIR and JOB_SCRIPT"},
+            ),
+            scheduler=("gridengine", "SGE_JOB_SPOOL_DIR"),
+            job_id=(f"{job_id}.{index}" if is_element else job_id, "JOB_ID"),
+            array_job_id=(job_id if is_element else None, "JOB_ID"),
+            array_task_id=(index if is_element else None, "SGE_TASK_ID"),
+        )
+
+    def read_listing(self) -> Listing:
+        env = self.env
+        # A task of `qrsh -inherit` is told that the job has one host, whatever it has.
+        has_one_host = (optional_number(env, "NHOSTS") or 1) == 1 and not self._is_task
+        if has_one_host and not env.get("PE_HOSTFILE"):
+            host = os.uname().nodename
+            return Listing([host], "the host name", host, [optional_number(env, "NSLOTS") or 1])
+        cpus = add_up(words_in_file(env, "PE_HOSTFILE"), "PE_HOSTFILE")  # A line for each queue.
+        own = None if self._is_task else next(iter(cpus), None)
+        return Listing(list(cpus), "PE_HOSTFILE", own, list(cpus.values()))
+
+    def own_gpus(self) -> tuple[int | None, str]:
+        # Only Univa's and Altair's versions hand out GPUs, under a name that the site chooses.
+        for name, granted in self.env.items():
+            if re.fullmatch("SGE_HGR_(?!TASK_).*gpu.*", name, re.IGNORECASE) and granted.split():
+                return len(granted.split()), name
+        return super().own_gpus()
+
+    def standing(self, timeout: float) -> Standing:
+        return Standing(float("inf"), ends_soon=True)  # Only `qsub -notify` sends a warning.
+
+    def restart_count(self) -> int:
+        return int(self.env.get("RESTARTED", "0") != "0")
+
+    def requeue(self, job: Job) -> None:
+        """Do nothing, as the script's exit status does it."""
+
+    @property
+    def _is_task(self) -> bool:
+        return bool(re.search("/active_jobs/[^/]+/[^/]+", self.env["SGE_JOB_SPOOL_DIR"]))

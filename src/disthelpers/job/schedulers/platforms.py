@@ -1,0 +1,117 @@
+"""How the platforms that run one command on every node tell each which it is."""
+
+from __future__ import annotations
+
+import re
+
+from ...system import ownership, settings
+from ...system.record import Record
+from ...system.sysfs import read
+from ..variables import Environment
+
+_SAGEMAKERS_FILE = "/opt/ml/input/config/resourceconfig.json"
+
+
+class Fact(Record):
+    text: str
+    source: str
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.text, self.source
+
+
+class Place(Record):
+    """What a node is told of the job. Nothing here is checked yet."""
+
+    nodes: Fact | None = None
+    rank: Fact | None = None
+    address: Fact | None = None  # The head's.
+    port: Fact | None = None
+    processes: Fact | None = None  # For each node.
+    hosts: Fact | None = None  # Their names, in the order of the ranks.
+    job_id: Fact | None = None
+
+
+def find_place(env: Environment) -> Place:
+    """Take each fact from the first that tells it: our own options, a platform, or a convention."""
+    places = [vars(read_place(env)) for read_place in _READERS]
+    return Place(*(next(filter(None, (it[name] for it in places)), None) for name in Place._fields))
+
+
+def is_one_of_several(env: Environment) -> bool:
+    place = find_place(env)
+    return place.nodes is not None and place.rank is not None and place.nodes.text != "1"
+
+
+def encode_options(*values: object) -> str:
+    """Return DISTHELPERS_PEERS for the number of nodes, our rank, the address and the port."""
+    return ",".join("" if value is None else str(value) for value in values)
+
+
+def _fact(env: Environment, name: str) -> Fact | None:
+    text = ownership.users_value(env, name)  # Those that we have set describe a launch of ours.
+    return Fact(text.strip(), name) if text else None
+
+
+def _options(env: Environment) -> Place:
+    names = ("`nnodes`", "`node_rank`", "`master_addr`", "`master_port`")
+    given = zip(env.get(settings.PEERS, "").split(","), names)
+    return Place(*(Fact(text, name) if text else None for text, name in given))
+
+
+def _skypilot(env: Environment) -> Place:
+    hosts = _fact(env, "SKYPILOT_NODE_IPS")
+    return Place(
+        nodes=_fact(env, "SKYPILOT_NUM_NODES"),
+        rank=_fact(env, "SKYPILOT_NODE_RANK"),
+        address=hosts and hosts.replace(text="".join(hosts.text.split()[:1])),
+        hosts=hosts,
+        job_id=_fact(env, "SKYPILOT_TASK_ID"),
+    )
+
+
+def _sagemaker(env: Environment) -> Place:
+    listed, own, source = env.get("SM_HOSTS", ""), env.get("SM_CURRENT_HOST"), "SM_HOSTS"
+    if not listed and "TRAINING_JOB_NAME" in env:  # An image without SageMaker's toolkit.
+        text, source = read(_SAGEMAKERS_FILE), _SAGEMAKERS_FILE
+        listed = "".join(re.findall(r'"hosts"\s*:\s*(\[.*?\])', text, re.DOTALL)[:1])
+        own = "".join(re.findall(r'"current_host"\s*:\s*"(.*?)"', text))
+    if not (hosts := re.findall(r'"(.*?)"', listed)):
+        return Place()
+    return Place(
+        nodes=Fact(str(len(hosts)), source),
+        rank=Fact(str(hosts.index(own) if own in hosts else own), "SM_CURRENT_HOST"),
+        address=Fact(hosts[0], source),
+        hosts=Fact(" ".join(hosts), source),
+        job_id=_fact(env, "TRAINING_JOB_NAME"),
+    )
+
+
+def _aws_batch(env: Environment) -> Place:
+    nodes, index, main = (
+        _fact(env, f"AWS_BATCH_JOB_{name}")
+        for name in ("NUM_NODES", "NODE_INDEX", "MAIN_NODE_INDEX")
+    )
+    if not (nodes and index and main):
+        return Place()
+    swapped = {"0": main.text, main.text: "0"}  # The main node is the head, whatever its index.
+    return Place(
+        nodes=nodes,
+        rank=index.replace(text=swapped.get(index.text, index.text)),
+        address=_fact(env, "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"),
+    )
+
+
+def _kubeflow(env: Environment) -> Place:
+    names = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "NPROC_PER_NODE")
+    return Place(*(_fact(env, f"PET_{name}") for name in names))
+
+
+def _convention(env: Environment) -> Place:
+    """Read the names that scripts use. An indexed Job or a JobSet gives only the rank."""
+    rank = _fact(env, "NODE_RANK") or _fact(env, "JOB_COMPLETION_INDEX")
+    return Place(_fact(env, "NNODES"), rank, _fact(env, "MASTER_ADDR"), _fact(env, "MASTER_PORT"))
+
+
+_READERS = (_options, _skypilot, _sagemaker, _aws_batch, _kubeflow, _convention)
