@@ -10,7 +10,15 @@ install_system_packages() {
     ((EUID == 0)) || fail "the cluster needs root, for packages and network namespaces"
     if [[ $(dpkg-query -Wf '${db:Status-Status}\n' "$@" 2>&1 | sort -u) != installed ]]; then
         apt-get update -qq
-        DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-upgrade --no-install-recommends "$@"
+        # The tests start their own daemons, so the packages must not start any on this machine.
+        local policy=/usr/sbin/policy-rc.d
+        (
+            if [[ ! -e $policy ]]; then
+                trap 'rm "$policy"' EXIT
+                printf '#!/bin/sh\nexit 101\n' >$policy && chmod +x $policy
+            fi
+            DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-upgrade --no-install-recommends "$@"
+        )
     fi
 }
 

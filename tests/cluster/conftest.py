@@ -15,6 +15,8 @@ MPIRUNS = {
     "openmpi4": "mpirun.openmpi --bind-to none",
     "openmpi5": f"{ROOT}/.test-envs/openmpi5/bin/mpirun --bind-to none",
     "mpich": "mpirun.mpich",
+    "intelmpi": f"{ROOT}/.test-envs/intelmpi/bin/mpirun",
+    "mvapich": f"{ROOT}/.test-envs/mvapich/bin/mpirun",
 }
 
 
@@ -90,6 +92,10 @@ def mpirun(request):
     if not shutil.which(command.split()[0]):
         pytest.skip(f"{request.param} is not installed; see tests/run --cluster")
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    if request.param == "intelmpi":  # What Intel's set-up script does.
+        prefix = ROOT / ".test-envs/intelmpi"
+        os.environ.update(I_MPI_ROOT=str(prefix), PATH=f"{prefix}/bin:{os.environ['PATH']}")
+        os.environ.update(FI_PROVIDER_PATH=f"{prefix}/lib", LD_LIBRARY_PATH=f"{prefix}/lib")
     return command
 
 

@@ -41,7 +41,7 @@ class Jobs:
         endings = re.findall(r" ExitCode=(\d+):(\d+)", records)
         worst = max(128 + int(signal) if int(signal) else int(code) for code, signal in endings)
         finished = Finished(job_id, worst, self.output(job_id))
-        assert status in (None, finished.status), finished.output
+        assert status in (None, finished.status), f"{finished.status}\n{finished.output}"
         assert not re.search(r'File "[^"]*/disthelpers/', finished.output), finished.output
         return finished
 

@@ -14,7 +14,7 @@ from harness import Background, await_ranks, text_of
 pytestmark = pytest.mark.framework
 
 SCRIPT = "examples/anywhere.sh"
-RANK = """trap 'echo TERM >>got$RANK; exit 0' TERM
+RANK = """trap 'echo stop >>got$RANK; exit 0' INT TERM
 sleep 600 & hostname >up$RANK
 [ $RANK != "$1" ] || { until [ -s up0 -a -s up2 ]; do sleep 0.02; done; echo boom >&2; exit 7; }
 wait"""
@@ -97,7 +97,7 @@ def test_crash(start):
     assert status == 7, output
     assert f"rank 1 on {text_of('up1').strip()} exited with status 7" in output
     assert "| boom" in output
-    assert [text_of(f"got{rank}") for rank in (0, 2)] == ["TERM\n"] * 2
+    assert [text_of(f"got{rank}") for rank in (0, 2)] == ["stop\n"] * 2
 
 
 def test_cancel(start):
@@ -105,7 +105,7 @@ def test_cancel(start):
     await_ranks(3, "up{}")
     job.cancel()
     status, output = job.wait()
-    assert status != 0, output
     assert "if the hardware is at fault" not in output
-    if not isinstance(job, GridEngine):  # qdel kills at once.
-        assert [text_of(f"got{rank}") for rank in range(3)] == ["TERM\n"] * 3
+    if not isinstance(job, GridEngine):  # qdel kills at once, and qsub then returns 0.
+        assert status != 0, output
+        assert [text_of(f"got{rank}") for rank in range(3)] == ["stop\n"] * 3

@@ -167,7 +167,7 @@ def test_the_shell_that_salloc_opens_on_a_node_is_no_task(cluster):
 
 def test_mpi_ranks_in_a_batch_script(cluster, mpirun):
     tasks = ranks(cluster.sbatch("-N3 --ntasks-per-node=2", f"{mpirun} {INFO}").output)
-    assert the_same(tasks, "launcher") == ("mpich" if "mpich" in mpirun else "openmpi")
+    assert the_same(tasks, "launcher") == ("mpich" if "openmpi" not in mpirun else "openmpi")
     assert column(tasks, "node_name") == ["gpu1", "gpu1", "gpu2", "gpu2", "gpu10", "gpu10"]
     assert column(tasks, "node_rank") == [0, 0, 1, 1, 2, 2]
     assert column(tasks, "local_rank") == [0, 1] * 3

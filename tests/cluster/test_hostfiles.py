@@ -6,7 +6,9 @@ from harness import wait_for_line
 
 
 def test_mpi_places_ranks_as_the_file_says(cluster, mpirun):
-    dialect, option = ("mpich", "-f") if "mpich" in mpirun else ("openmpi", "--hostfile")
+    dialect, option = ("openmpi", "--hostfile") if "openmpi" in mpirun else ("mpich", "-f")
+    if "intelmpi" in mpirun:
+        dialect, option = "intel", "-machinefile"
     # Neither the hosts nor the counts are what MPI would take from the allocation.
     Path("wanted").write_text("gpu2:3\ngpu10\n")
     # Open MPI 5.0 sometimes hangs when its ranks end at once, as plain `hostname` does.

@@ -11,18 +11,26 @@ from machines import dgx_a100
 
 LIBRARIES = {  # For mpi4py's wheel, which loads any of them.
     "mpirun.openmpi": "libmpi.so.40",
-    "mpirun": ROOT / ".test-envs/openmpi5/lib/libmpi.so.40",
+    "openmpi5": ROOT / ".test-envs/openmpi5/lib/libmpi.so.40",
     "mpirun.mpich": "libmpi.so.12",
+    "intelmpi": ROOT / ".test-envs/intelmpi/lib/libmpi.so.12",
+    "mvapich": "libmpi.so.12",
+}
+RENAMED = {  # These have another name for the library that the wheel asks for.
+    "mpirun.mpich": "usr/lib/*/libmpich.so.12",
+    "mvapich": f"{ROOT}/.test-envs/mvapich/lib/libmpi.so.0"[1:],
 }
 
 
 @pytest.fixture
 def dist_mpirun(cluster, mpirun, tmp_path):
     program = mpirun.split()[0]
-    os.environ.update(MPI4PY_LIBMPI=str(LIBRARIES[Path(program).name]), TMPDIR="/dev/shm")
-    if "mpich" in program:  # Debian has renamed the library that the wheel asks for.
-        Path("libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
-        os.environ["LD_LIBRARY_PATH"] = str(tmp_path)
+    name = Path(program).parent.parent.name or program
+    os.environ.update(MPI4PY_LIBMPI=str(LIBRARIES[name]), TMPDIR="/dev/shm")
+    if name in RENAMED:
+        os.environ["MPI4PY_MPIABI"] = "mpich"
+        Path("libmpi.so.12").symlink_to(next(Path("/").glob(RENAMED[name])))
+        os.environ["LD_LIBRARY_PATH"] = f"{tmp_path}:{Path('libmpi.so.12').resolve().parent}"
     yield f"{SOURCE}dist_mpirun --mpirun {program} "
     for node in ("gpu1", "gpu2"):  # Each has a /dev/shm of its own.
         assert "disthelpers" not in cluster.run("ls", "/dev/shm", on=node).stdout
@@ -145,7 +153,9 @@ def test_more_nodes_than_open_mpi_starts_at_once(cluster_of, mpirun):
 
 def test_on_one_machine_with_options_for_mpirun(dist_mpirun, mpirun):
     program = mpirun.split()[0]
-    label, tag = ("-prepend-rank", "[1]") if "mpich" in program else ("--tag-output", ",1]<stdout>")
+    label, tag = (
+        ("--tag-output", ",1]<stdout>") if "openmpi" in program else ("-prepend-rank", "[1]")
+    )
     options = ["--mpirun", program, f"--mpirun-arg={label}", "--nproc-per-node=2"]
     output = cli("mpirun", *options, sys.executable, ROOT / "examples/mpi_allreduce.py").stdout
     assert sums(output) == expected_sums(*[os.uname().nodename] * 2)

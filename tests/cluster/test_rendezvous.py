@@ -267,9 +267,10 @@ def test_exec_warns_about_gpus_per_task(cluster, remedy, warnings):
         assert done.stderr.count("--gpu-bind=none") == warnings
 
 
+@pytest.mark.parametrize("mpirun", ["openmpi4", "openmpi5", "mpich"], indirect=True)
 def test_mpi_on_some_of_the_jobs_nodes(cluster, mpirun):
     Path("task").write_text(f"{SHOW}; {SUM}")
-    hosts = "-hosts gpu10:2,gpu11:1" if "mpich" in mpirun else "-H gpu10:2,gpu11:1"
+    hosts = "-hosts gpu10:2,gpu11:1" if "openmpi" not in mpirun else "-H gpu10:2,gpu11:1"
     script = f"{mpirun} {hosts} -n 3 {EXEC} sh task"
     output = cluster.sbatch("-N4 --ntasks-per-node=2", script).output
     assert sums(output) == expected_sums("gpu10", "gpu10", "gpu11")
@@ -278,7 +279,7 @@ def test_mpi_on_some_of_the_jobs_nodes(cluster, mpirun):
 
 
 def test_mpi_on_one_machine_without_slurm(cluster, mpirun):
-    crowd = "" if "mpich" in mpirun else "--oversubscribe"
+    crowd = "" if "openmpi" not in mpirun else "--oversubscribe"
     done = cluster.run("sh", "-c", f"{mpirun} {crowd} -n 3 {EXEC} {SUM}")
     assert sums(done.stdout) == expected_sums("login", "login", "login")
 

@@ -351,7 +351,7 @@ class Done(Message):
     """All the agent's processes have ended, and all their output is sent."""
 
 
-# From the head's agent, by way of the coordinator, to another agent
+# From one agent, by way of the coordinator, to the agent on `host`
 
 
 class StartDaemon(Message):
@@ -359,6 +359,14 @@ class StartDaemon(Message):
 
     host: str
     line: str
+    variables: Mapping[str, str] = {}  # Unless the node has other values.
+
+
+class DaemonEnded(Message):
+    """The answer to `StartDaemon`."""
+
+    host: str
+    daemons_host: str
 
 
 # The encoding. A frame is its payload's size in four bytes, one byte for its kind, and the payload.

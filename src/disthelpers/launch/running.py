@@ -172,7 +172,7 @@ def _conclude(
         summary.print_exclusion(context, result.exclude)
     if report_file:
         report_file.save(result)
-    if result.outcome == "requeued" and not context.scheduler.requeue_status:
+    if result.outcome == "requeued":
         # The script must not run its next lines as if the work were over.
         context.inbox.urgent = ()
         context.inbox.sleep(_TERM_SECONDS)

@@ -43,7 +43,8 @@ def planned_endpoint(job: Job, env: Mapping[str, str]) -> Endpoint:
 
 def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
     """Run ``disthelpers _endpoint`` on the head."""
-    import subprocess  # These are slow to import, and a batch script mostly runs on the head.
+    import re  # These are slow to import, and a batch script mostly runs on the head.
+    import subprocess
 
     from ..launch.transports import choose_transport
     from ..system.interpreter import own_command
@@ -66,9 +67,8 @@ def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
         raise DeadlineError(f"waited {timeout:g} s for {purpose}; {remedy}") from None
     except OSError as error:
         raise DistHelpersError(f"cannot run {purpose}: {error.strerror}; {remedy}") from None
-    for line in done.stdout.decode(errors="replace").splitlines():  # A task prolog may print too.
-        if line.startswith("endpoint "):
-            _, address, port = line.split()
-            return Endpoint(address, int(port))
+    # A task prolog or a login script may print too.
+    if found := re.search(r"endpoint (\S+) ([0-9]+)\n", done.stdout.decode(errors="replace")):
+        return Endpoint(found[1], int(found[2]))
     said = done.stderr.decode(errors="replace").strip()
     raise DistHelpersError(f"failed to use {purpose}; {remedy}. {transport.program} said:\n{said}")

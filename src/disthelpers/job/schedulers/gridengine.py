@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import re
 
+from ...errors import DistHelpersError
 from ..model import Job, with_facts
 from ..variables import Environment, optional_number
 from .base import Advice, Standing
 from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
+from .programs import ask
+
+_SECONDS_TO_REQUEUE = 60
 
 
 class GridEngine(ListedScheduler):
     name = "gridengine"
     transports = ("qrsh", "ssh")
-    requeue_status = 99
     advice = Advice(
         exclude="submit with -l 'h=!HOST' for each of {hosts}",
         more_cpus="ask for more slots with -pe",
         more_memory="ask for more with -l h_vmem, or your site's resource for memory",
-        more_time="ask for more with -l h_rt, or requeue with -notify and --requeue-on USR2",
+        more_time="ask for more with -l h_rt, or requeue with -r y -notify and --requeue-on USR2",
         no_node_answers=(
             "use a parallel environment with `control_slaves TRUE`, or DISTHELPERS_TRANSPORT=ssh"
         ),
@@ -75,7 +78,10 @@ class GridEngine(ListedScheduler):
         return int(self.env.get("RESTARTED", "0") != "0")
 
     def requeue(self, job: Job) -> None:
-        """Do nothing, as the script's exit status does it."""
+        # Exiting with 99 does not do it once the job has reached its time limit.
+        answer = ask(["qmod", "-rj", str(job.job_id)], _SECONDS_TO_REQUEUE)
+        if "Pushed rescheduling" not in answer:  # It exits with 0 either way.
+            raise DistHelpersError(f"cannot requeue, which takes `qsub -r y`; qmod said: {answer}")
 
     @property
     def _is_task(self) -> bool:

@@ -16,10 +16,10 @@ from ...hostfile import FORMATS
 from ...rendezvous import rank_env
 from ...system import limits, ownership
 from ...system.processes import own_descendants, signal_processes, tagged_targets
-from ..protocol import LaunchSpec, RunMpi, StartDaemon, StartFailed
+from ..protocol import DaemonEnded, LaunchSpec, RunMpi, StartDaemon, StartFailed
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
-from .mpi_flavours import Flavour, RankBinding, Setup, flavour_of, rank_script
+from .mpi_flavours import Flavour, RankBinding, Setup, flavour_of, rank_script, with_head_address
 from .node import (
     all_slots,
     await_start,
@@ -36,10 +36,14 @@ _DESCRIPTORS_PER_NODE = 8  # mpirun keeps a connection and pipes for each daemon
 # After a daemon or a rank has failed, mpirun gets this long to end by itself, with its own status.
 _SECONDS_AFTER_DAEMON, _SECONDS_AFTER_RANK = 10, 2
 
-# It stands in for ssh. A request may be too long to pass through a pipe in one piece.
+# It stands in for ssh. A request may be too long to pass through a pipe in one piece. Like ssh, it
+# lives as long as the daemon, since newer versions of Hydra take an early exit for a failure.
 _REMOTE_SHELL = """#!/bin/sh
-request=${0%/*}/request.$$
-printf '%s\\n' "$@" >"$request" && echo "$request" >"${0%/*}/requests"
+files=${0%/*}
+while [ "${1#-}" != "$1" ]; do shift; done
+[ ! -p "$files/alive.$1" ] || exec <"$files/alive.$1"
+printf '%s\\n' "$@" >"$files/request.$$" && echo "$files/request.$$" >"$files/requests" || exit
+read -r _ || :
 """
 # mpirun would split the user's command at ":", and the daemons' shells would expand it.
 _RANK_COMMAND = ("sh", "-c", '. "$DISTHELPERS_RANK_SCRIPT"')
@@ -52,6 +56,10 @@ def run_mpi(agent: Agent, spec: LaunchSpec, task: RunMpi) -> None:
     _MpiNode(agent, spec, task).run()
 
 
+def _have_exited(children: Sequence[Child]) -> bool:
+    return bool(children) and all(child.has_exited for child in children)
+
+
 class _MpiNode:
     def __init__(self, agent: Agent, spec: LaunchSpec, task: RunMpi) -> None:
         self._agent, self._spec, self._task = agent, spec, task
@@ -59,6 +67,8 @@ class _MpiNode:
         self._workspace = NodeWorkspace(agent, spec, self._node.env)
         self._env = dict(self._node.env)
         self._started: list[Child] = []
+        self._daemons: list[Child] = []  # Those of them that mpirun has asked for.
+        self._remote_shells: dict[str, int] = {}  # By host, the pipe that keeps each alive.
         self._rank_tag = f"{agent.tag}rank"
         self._rank_pids: dict[int, int] = {}  # Of the shells around the ranks that still run.
 
@@ -85,12 +95,21 @@ class _MpiNode:
         self._env["DISTHELPERS_RANK_SCRIPT"] = self._workspace.save(
             "rank", self._rank_script(bindings)
         )
+        agent.handle(StartDaemon, self._start_daemon)  # mpirun may take its own host for remote.
         if flavour:
-            agent.handle(StartDaemon, self._start_daemon)  # mpirun may take its host for remote.
             self._start_mpirun(flavour, start.head.address)
-        else:
-            self._start_daemon(agent.expect(StartDaemon))
-        agent.wait(lambda: all(child.has_exited for child in self._started))
+        try:
+            agent.wait(lambda: _have_exited(self._daemons or self._started))
+            if self._daemons:
+                agent.send(DaemonEnded(self._spec.first_hosts[0], agent.host))
+            agent.wait(lambda: _have_exited(self._started))
+        finally:
+            for host in list(self._remote_shells):
+                self._end_remote_shell(host)
+
+    def _end_remote_shell(self, host: str) -> None:
+        if host in self._remote_shells:
+            os.close(self._remote_shells.pop(host))
 
     def _find_flavour(self) -> Flavour:
         # An empty file would fit on a full disk, and mpirun would then seem to say nothing.
@@ -122,7 +141,8 @@ class _MpiNode:
         shell = "csh" if " setenv " in order.line else "sh"  # It is written for the login shell.
         process = Process("MPI's daemon", mpirun_seconds=_SECONDS_AFTER_DAEMON)
         options = ChildOptions(process, f"[{self._agent.host}] ", gets_warning_signals=False)
-        self._start([shell, "-c", order.line], self._env, options)
+        self._start([shell, "-c", order.line], {**order.variables, **self._env}, options)
+        self._daemons.append(self._started[-1])
 
     def _start(self, command: list[str], env: Mapping[str, str], options: ChildOptions) -> None:
         # If MPI saw the scheduler's variables, it would take its task counts and its launcher.
@@ -149,8 +169,13 @@ class _MpiNode:
                 host, *words = os.fsdecode(file.read()).splitlines()
             if host not in listed:
                 raise DistHelpersError(f"mpirun asks for {host!r}, which is not one of the nodes")
-            self._agent.send(StartDaemon(listed[host], " ".join(words)))
+            line = " ".join(with_head_address(words, address))
+            self._agent.send(StartDaemon(listed[host], line, flavour.defaults))
 
+        for name, host in listed.items():
+            pipe = self._workspace.make_pipe(f"alive.{name}")
+            self._remote_shells[host] = os.open(pipe, os.O_RDWR)
+        self._agent.handle(DaemonEnded, lambda ended: self._end_remote_shell(ended.daemons_host))
         self._serve_pipe("requests", forward)
         return Setup(hostfile, len(slots), sum(slots.values()), remote_shell, address)
 

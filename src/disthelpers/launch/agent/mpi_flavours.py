@@ -55,17 +55,21 @@ def _open_mpi(option: str, runtime: str, shell: str) -> Callable[[Setup], list[s
     return options
 
 
-def _hydra(setup: Setup) -> list[str]:
-    values = {
-        "-launcher": "rsh",
-        "-launcher-exec": setup.remote_shell,
-        "-rmk": "user",
-        "-localhost": setup.address,
-        "-f": setup.hostfile,
-        "-np": str(setup.ranks),
-    }
-    # -genvnone keeps the head's variables at home, as each node has its own.
-    return ["-genvnone", *(word for option in values.items() for word in option)]
+def _hydra(hostfile_option: str, *more: str) -> Callable[[Setup], list[str]]:
+    """Return a function for the options of Hydra, which Intel has rewritten."""
+
+    def options(setup: Setup) -> list[str]:
+        values = {
+            "-launcher": "rsh",
+            "-launcher-exec": setup.remote_shell,
+            "-localhost": setup.address,
+            hostfile_option: setup.hostfile,
+            "-np": str(setup.ranks),
+        }
+        # -genvnone keeps the head's variables at home, as each node has its own.
+        return ["-genvnone", *more, *(word for option in values.items() for word in option)]
+
+    return options
 
 
 _OPEN_MPI_RANKS = {
@@ -95,7 +99,17 @@ FLAVOURS = {
         _open_mpi("--prtemca", "prte", "ssh"),
         {"PRTE_MCA_hwloc_default_binding_policy": "none"},
     ),
-    "MPICH": Flavour("HYDRA build details", "mpich", _HYDRA_RANKS, _hydra, {}),
+    "MPICH or MVAPICH": Flavour(
+        "HYDRA build details", "mpich", _HYDRA_RANKS, _hydra("-f", "-rmk", "user"), {}
+    ),
+    "Intel MPI": Flavour(
+        r"Intel\(R\) MPI Library",
+        "intel",
+        _HYDRA_RANKS,
+        _hydra("-machinefile"),
+        # Only the head has our remote shell, so the daemons must not start each other.
+        {"I_MPI_PIN": "0", "I_MPI_HYDRA_BRANCH_COUNT": "0"},
+    ),
 }
 
 
@@ -108,6 +122,12 @@ def flavour_of(program: str, version: str) -> Flavour:
         f"{program} is none of {', '.join(FLAVOURS)}; with --version it said "
         f"{quoted(version.strip(), 300)}"
     )
+
+
+def with_head_address(words: Sequence[str], address: str) -> list[str]:
+    """Return a daemon's command. Intel's has the head's name in it, which may not resolve."""
+    pairs = zip(["", *words], words)
+    return [address if option == "--upstream-host" else word for option, word in pairs]
 
 
 def rank_script(

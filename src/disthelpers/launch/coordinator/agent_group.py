@@ -38,6 +38,7 @@ _LAST_WORDS_SECONDS = 0.2  # For what an agent printed to follow the news of its
 _CLEAN_UP_SECONDS = 30  # For an agent to finish, beyond the grace.
 _EXIT_SECONDS = 5  # For the transport's processes to end after their agents.
 _SWEEP_SECONDS = 20
+_REDIAL_SECONDS = 2  # A peer that has lost only its agent dials again at once.
 _LEAST_START_SECONDS = 5  # With less time than this, starting anew would blame healthy nodes.
 _JOB_CONTROL = (*STOP_SIGNALS, signal.SIGTSTP, signal.SIGCONT)  # Any other signal is a warning.
 
@@ -255,7 +256,13 @@ class AgentGroup:
         self.lines = TransportLines(self._context, states)
         # An agent must give up well before we do, or we would never learn why.
         self._channel.start_agents(hosts, self._spec.name, min(seconds / 2, _CONNECT_SECONDS))
-        self.gather(protocol.Hello, seconds, need_all=need_all)
+        hellos = self.gather(protocol.Hello, seconds, need_all=need_all)
+        if door := self._context.door:  # A node may have been started anew, or have gone away.
+            door.identities.update(
+                {host: it.peer.identity for host, it in hellos.items() if it.peer}
+            )
+            for host in states.lost.keys() - hellos.keys():
+                door.identities.pop(host, None)
         if not states.lost:
             return not self.interruption
         self.wait_until(lambda: not states.awaited, SAME_FAULT_SECONDS)
@@ -272,11 +279,6 @@ class AgentGroup:
         for node_rank, host in enumerate(expand_hostlist(spec.hosts)):
             is_own = host == context.job.node_name
             self.send(host, (spec if is_own else for_others).replace(node_rank=node_rank))
-        if context.door:  # A node may have been started anew.
-            hellos = self.reports(protocol.Hello).items()
-            context.door.identities.update(
-                {host: it.peer.identity for host, it in hellos if it.peer}
-            )
 
     def _sweep(self) -> None:
         """End the processes of agents that were killed, by starting new agents there."""
@@ -284,7 +286,8 @@ class AgentGroup:
         if hosts and not isinstance(self._spec.task, protocol.Sweep):
             spec = self._spec.replace(task=protocol.Sweep())
             with AgentGroup(self._context, spec, hosts) as sweepers:
-                if sweepers.start(lambda: _SWEEP_SECONDS, need_all=False):
+                patience = _REDIAL_SECONDS if self._context.door else _SWEEP_SECONDS
+                if sweepers.start(lambda: patience, need_all=False):
                     seconds = spec.grace + 2 * _SWEEP_SECONDS
                     sweepers.wait_until(lambda: not sweepers.are_at_work, seconds)
             if sweepers.has_lost_a_node and not self.cancelled_by:  # A cancel ends them anyway.
@@ -335,7 +338,7 @@ class AgentGroup:
             self._states.drop([host], NodeLoss(reason))
         elif isinstance(message, protocol.Cancel):
             self._context.inbox.post(message.signal)
-        elif isinstance(message, protocol.StartDaemon):
+        elif isinstance(message, (protocol.StartDaemon, protocol.DaemonEnded)):
             self.send(message.host, message)
         elif isinstance(message, protocol.StartFailed):
             loss = NodeLoss(message.reason, message.status, message.implicates_host)

@@ -32,7 +32,7 @@ class Door(Record):
 
     listening: socket.socket
     names: Mapping[str, str]  # Each node's, by the rank with which it introduces itself.
-    identities: dict[str, str]  # By name, of the last call from each node that has taken part.
+    identities: dict[str, str]  # By name, of each other node's call, unless that has gone away.
 
 
 class LaunchContext(Record):

@@ -106,9 +106,6 @@ class Requeue:
         if self._obstacle and not self.is_done:
             reason = f"not requeued after {name}, as {self._obstacle.failure.reason}; {endings}"
             return Verdict(self._obstacle.outcome, Failure(reason, status))
-        if wanted := self._context.scheduler.requeue_status:
-            reason = f"to be requeued after {name}, when the script exits with {wanted}; {endings}"
-            return Verdict("requeued", Failure(reason, wanted))
         return Verdict("requeued", Failure(f"requeued after {name}; {endings}", status))
 
     def await_other_launches(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ... import __version__
@@ -24,6 +24,7 @@ from ..protocol import Finish, Hello, PeerFacts
 
 _REMINDER_SECONDS = 5
 _LAST_CALL_SECONDS = 10  # For a node to dial again after the last attempt.
+_LATECOMER_SECONDS = 3  # For the other nodes to dial, once the launch cannot work.
 
 
 class Launch:
@@ -62,12 +63,14 @@ def lead(context: LaunchContext, own: PeerFacts) -> Iterator[Launch]:
             finish = Finish(error=str(error), status=error.exit_status)
             raise
         finally:
-            _tell_all(launch.context, finish)
+            assert launch.context.door is not None
+            _tell(launch.context, launch.context.door.identities, finish, _LAST_CALL_SECONDS)
 
 
 def _call_roll(context: LaunchContext, own: PeerFacts) -> LaunchContext:
     """Return the context with the nodes as they describe themselves."""
     ranks, joined = [str(rank) for rank in range(1, own.nodes)], {"0": own}
+    unconnected = set(ranks)  # Also those that were turned away.
     channel, seconds_left = Channel(context), countdown(context.start_timeout)
     reminder = countdown(_REMINDER_SECONDS)
     try:
@@ -86,18 +89,20 @@ def _call_roll(context: LaunchContext, own: PeerFacts) -> LaunchContext:
             for event in channel.poll(min(1, seconds_left())):
                 if isinstance(event, ConnectionClosed):  # It may be started again.
                     joined.pop(event.host, None)
+                    unconnected.add(event.host)
                     channel.await_peers([event.host])
                 elif isinstance(event, (Received, Unexpected)) and isinstance(event.message, Hello):
-                    joined[event.message.host] = _admit(event.message, own, joined)
+                    rank = event.message.host
+                    unconnected.discard(rank)
+                    if isinstance(event, Unexpected):
+                        unconnected.add(rank)
+                    joined[rank] = _admit(event.message, own, joined)
     except DistHelpersError as error:
-        channel.broadcast(Finish(error=str(error), status=error.exit_status))
+        finish = Finish(error=str(error), status=error.exit_status)
+        channel.broadcast(finish)
         channel.close()
-        # Those that have not dialled yet, or were turned away, will do so in a moment.
-        absent = [rank for rank in ranks if rank not in joined]
-        if isinstance(error, InputError):
-            _tell(
-                context, absent, Finish(error=str(error), status=error.exit_status), lambda _: True
-            )
+        if isinstance(error, InputError):  # The others would wait long for a head that is gone.
+            _tell(context, dict.fromkeys(unconnected), finish, _LATECOMER_SECONDS)
         raise
     channel.close()
     return _with_nodes(context, [joined[str(rank)] for rank in range(own.nodes)])
@@ -130,35 +135,28 @@ def _with_nodes(context: LaunchContext, facts: list[PeerFacts]) -> LaunchContext
     assert context.door is not None
     door = context.door.replace(
         names={str(rank): name for rank, name in enumerate(names)},
-        identities={name: it.identity for name, it in zip(names, facts)},
+        identities={name: it.identity for name, it in zip(names[1:], facts[1:])},
     )
     return context.replace(job=job.replace(primary=names[0], node_name=names[0]), door=door)
 
 
-def _tell_all(context: LaunchContext, finish: Finish) -> None:
-    door = context.door
-    assert door is not None
-
-    def has_taken_part(event: Received) -> bool:  # Its next launch may be calling already.
-        peer = event.message.peer if isinstance(event.message, Hello) else None
-        return peer is not None and peer.identity == door.identities.get(event.host)
-
-    _tell(context, [node.name for node in context.job.nodes[1:]], finish, has_taken_part)
-
-
 def _tell(
-    context: LaunchContext, hosts: list[str], finish: Finish, is_meant: Callable[[Received], bool]
+    context: LaunchContext, identities: Mapping[str, str | None], finish: Finish, seconds: float
 ) -> None:
-    """Send the message to each of these nodes that dials in time, and wait for it to hang up."""
-    channel, seconds_left, waiting = Channel(context), countdown(_LAST_CALL_SECONDS), set(hosts)
-    channel.await_peers(hosts)
+    """Send the message to each of these nodes that dials in time, and wait for it to hang up.
+
+    A call with another identity than the given one belongs to that node's next launch.
+    """
+    channel, seconds_left, waiting = Channel(context), countdown(seconds), set(identities)
+    channel.await_peers(list(identities))
     while waiting and seconds_left() > 0:
         context.inbox.wait(0)
         for event in channel.poll(seconds_left()):
             if isinstance(event, ConnectionClosed):
                 waiting.discard(event.host)
             elif isinstance(event, Received) and isinstance(event.message, Hello):
-                if is_meant(event):
+                peer = event.message.peer
+                if peer and identities[event.host] in (None, peer.identity):
                     channel.send(event.host, finish)
                 else:
                     channel.disconnect(event.host)

@@ -1,0 +1,130 @@
+"""Three calls of one command, as in three terminals, join into one launch."""
+
+import json
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from harness import BIN, ROOT, Background, await_ranks, cli, text_of, wait_until
+
+from disthelpers import get_unused_port
+
+
+@pytest.fixture
+def port():
+    return get_unused_port()
+
+
+@pytest.fixture
+def peer(port):
+    def start(rank, *words, nnodes=3, secret="sesame", subcommand="run", **env):
+        place = [f"--nnodes={nnodes}", f"--node-rank={rank}", "--master-addr=127.0.0.1"]
+        command = [BIN / "disthelpers", subcommand, *place, f"--master-port={port}", *words]
+        return Background(command, DISTHELPERS_SECRET=secret, **env)
+
+    return start
+
+
+def test_each_node_runs_its_own_command_in_its_own_environment(peer):
+    show = "echo {} $MINE $RANK $WORLD_SIZE $NODE_RANK ${{DISTHELPERS_SECRET-none}}"
+    calls = {
+        rank: peer(
+            rank,
+            "--no-label",
+            f"--nproc-per-node={count}",
+            "sh",
+            "-c",
+            show.format(rank),
+            MINE=mine,
+        )
+        for rank, count, mine in [(2, 1, "c"), (1, 2, "b"), (0, 1, "a")]
+    }
+    assert [sorted(calls[rank].wait().stdout.splitlines()) for rank in range(3)] == [
+        ["0 a 0 4 0 none"],
+        ["1 b 1 4 1 none", "1 b 2 4 1 none"],
+        ["2 c 3 4 2 none"],
+    ]
+
+
+def test_all_retry_together_and_return_the_same(peer):
+    rank = "echo >>tries$RANK; [ $RANK != 2 ] && exec sleep 600; sleep 0.2; exit 7"
+    options = ["--retries=1", "--wait=0"]
+    calls = [peer(n, *options, f"--report=report{n}", "sh", "-c", rank) for n in range(3)]
+    for call in calls:
+        assert "rank 2 on " in call.wait(7).stderr
+    reports = [json.loads(text_of(f"report{n}")) for n in range(3)]
+    assert len(reports[0]["attempts"]) == 2
+    assert reports[0] == reports[1] == reports[2]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_call_ends_the_others(peer, victim):
+    calls = [peer(n, "sh", "-c", "echo $$ >up$RANK.1; exec sleep 600", nnodes=2) for n in range(2)]
+    pids = await_ranks(2)
+    calls[victim].send_signal(signal.SIGKILL)
+    calls[victim].wait(137)
+    calls[1 - victim].wait(1)
+    wait_until(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for (pid,) in pids), "the ranks")
+
+
+def test_strangers_stay_out(peer, port):
+    head = peer(0, "true", nnodes=2)
+    stranger = peer(1, "touch", "started", nnodes=2, secret="guess")
+    assert "DISTHELPERS_SECRET is not the same there" in stranger.wait(1).stderr
+    with socket.create_connection(("127.0.0.1", port)) as junk:
+        junk.sendall(b"GET / HTTP/1.0\r\n\r\n" * 9)
+        peer(1, "true", nnodes=2).wait()
+    assert "warning" not in head.wait().stderr
+    assert not Path("started").exists()
+
+
+def test_kubeflows_variables_and_the_warning_without_a_secret(port):
+    env = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "WORLD_SIZE": 4, "MASTER_PORT": port}
+    command = [BIN / "disthelpers", "run", "python", ROOT / "examples/sum_ranks.py"]
+    pods = [
+        Background(command, MASTER_ADDR="localhost", PET_NODE_RANK=n, RANK=n, **env) for n in (0, 1)
+    ]
+    head, other = (pod.wait() for pod in pods)
+    assert "as with PyTorch's own store" in head.stderr
+    assert other.stdout.count("sum 10") == 2
+    assert "rank 3 of 4" in other.stdout
+
+
+def test_nodes_that_contradict_each_other_fail_together(peer):
+    for call in (peer(0, "true", nnodes=2), peer(1, "true", nnodes=4)):
+        assert "is one of 4 nodes, and the head one of 2" in call.wait(2).stderr
+
+
+def test_two_nodes_of_one_rank_are_an_error(peer):
+    for call in [peer(rank, "true") for rank in (0, 1, 1)]:
+        assert "has the same rank as one on" in call.wait(2).stderr
+
+
+def test_a_node_that_never_comes_is_named(peer):
+    calls = [peer(rank, f"--start-timeout={3 + 20 * rank}", "true") for rank in (1, 0)]
+    for call in calls:
+        assert "node rank 2 did not join within 3 s" in call.wait(124).stderr
+
+
+def test_the_doctor(peer):
+    calls = [peer(rank, nnodes=2, subcommand="doctor") for rank in range(2)]
+    first, second = (call.wait(None) for call in calls)
+    assert (first.returncode, first.stdout) == (second.returncode, second.stdout)
+    assert "from all 2 node(s)" in first.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ("--nnodes 2", "give --node-rank"),
+        ("--nnodes 2 --node-rank 1", "give --master-addr"),
+        ("--nnodes 2 --node-rank 2 --master-addr a", "--node-rank must be from 0 to 1"),
+        ("--nnodes 2 --node-rank 1 --master-addr=-a", "is no address"),
+        ("--nnodes 2 --node-rank 1 --master-addr a --stdin 0", "would send commands or input"),
+        ("--nnodes 2 --node-rank 1 --master-addr a --requeue-on USR1", "only the platform"),
+        ("--nnodes 2 --hosts a", "either the hosts"),
+    ],
+)
+def test_mistakes(options, problem):
+    assert problem in cli("run", *options.split(), "true", status=2).stderr

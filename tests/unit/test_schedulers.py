@@ -1,0 +1,238 @@
+"""Replays the environments of schedulers other than Slurm."""
+
+import os
+from pathlib import Path
+
+import pytest
+import recorded
+from environments import BATCH, STEP, changed
+from harness import cli, in_shell
+from hypothesis import given
+from hypothesis import strategies as st
+from recorded import FLUX, GRID_ENGINE, LSF, PBS, TORQUE
+
+from disthelpers import DistHelpersError, InputError, current_job, dist_run, write_hostfile
+from disthelpers.job.discovery import describe
+from disthelpers.job.schedulers import find_scheduler, flux
+from disthelpers.job.schedulers.ssh import parse_hosts
+
+NODES = ["node1", "node2", "node3"]
+
+
+@pytest.fixture(autouse=True)
+def files(monkeypatch):
+    """What the variables point to."""
+    Path("nodes").write_text("node1\nnode1\nnode2\nnode2\nnode3\nnode3\n")
+    Path("gpus").write_text("node1-gpu0\nnode2-gpu0\nnode2-gpu1\nnode3-gpu3\n")
+    lines = ["node2 1 all.q", "node1 2 all.q", "node2 1 long.q", "node3 2 all.q"]
+    Path("pe_hostfile").write_text("".join(f"{line}@host UNDEFINED\n" for line in lines))
+    answers = {"resource.R": recorded.FLUX_RESOURCES, "hostlist": "node[1-3]"}
+    monkeypatch.setattr(flux, "ask", lambda command, *_: answers[command[-1]])
+
+
+def job_on(host, env):
+    return describe(find_scheduler(env), host)
+
+
+def layout(job):
+    return {node.name: node.slots for node in job.nodes}
+
+
+@pytest.mark.parametrize(
+    ("env", "scheduler", "job_id", "slots"),
+    [
+        (PBS, "pbs", "0.node1", [2, 2, 2]),  # mpiprocs counts ranks; the others count cores.
+        (TORQUE, "pbs", "81[2].head", [1, 2, 1]),
+        (LSF, "lsf", "912", [1, 1, 1]),
+        (LSF | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, "lsf", "912", [4, 4, 4]),
+        (GRID_ENGINE, "gridengine", "1", [1, 1, 1]),
+        (GRID_ENGINE | {"SGE_HGR_gpu": "0 2"}, "gridengine", "1", [2, 2, 2]),
+        (FLUX, "flux", "\u0192689b41d", [2, 2, 1]),
+        (PBS | FLUX, "flux", "\u0192689b41d", [2, 2, 1]),
+        (FLUX | {"SLURMD_NODENAME": "node1"}, "flux", "\u0192689b41d", [2, 2, 1]),
+        (PBS | {"DISTHELPERS_HOSTS": "other"}, "pbs", "0.node1", [2, 2, 2]),
+    ],
+)
+def test_a_jobs_script(env, scheduler, job_id, slots):
+    job = job_on("node1", env)
+    assert (job.scheduler, job.context, job.job_id) == (scheduler, "batch", job_id)
+    assert layout(job) == dict(zip(NODES, slots))
+    assert (job.node_name, job.world_size, job.rank) == ("node1", sum(slots), None)
+
+
+@pytest.mark.parametrize(
+    ("env", "ids"),
+    [
+        (changed(PBS, "PBS_JOBID=1[3].node1 PBS_ARRAY_INDEX=3"), ("1[3].node1", "1[].node1", "3")),
+        (TORQUE, ("81[2].head", "81[].head", "2")),
+        (LSF | {"LSB_JOBINDEX": "7"}, ("912[7]", "912", "7")),
+        (changed(GRID_ENGINE, "SGE_TASK_ID=3"), ("1.3", "1", "3")),
+        (GRID_ENGINE, ("1", None, None)),
+    ],
+)
+def test_arrays(env, ids):
+    job = job_on("node1", env)
+    assert (job.job_id, job.array_job_id, job.array_task_id) == ids
+
+
+@pytest.mark.parametrize("env", [PBS | {"PBS_JOBID": "1[3].a"}, FLUX, LSF | {"LSB_JOBINDEX": "7"}])
+def test_an_id_makes_a_plain_file_name(env):
+    os.environ.update(env)
+    path = Path(write_hostfile(slots=1))
+    assert path.read_text() == "".join(f"{node} slots=1\n" for node in NODES)
+    assert path.name.isascii()
+    assert "[" not in path.name
+
+
+def test_lsfs_launch_node_is_no_worker():
+    job = job_on("batch2", recorded.LSF_WITH_JSRUN)
+    assert (list(layout(job)), job.primary, job.node_name) == (["h22n07", "h22n08"], "h22n07", None)
+    assert list(layout(job_on("a", LSF | {"LSB_MCPU_HOSTS": "a 1 b 4"}))) == ["a", "b"]
+
+
+def test_long_names_and_a_file_as_people_save_it():
+    Path("nodes").write_bytes(b"\xef\xbb\xbfx1.hsn.example\r\n\r\nx2.hsn.example")
+    job = job_on("x2", PBS)
+    assert (layout(job), job.node_name) == (
+        {"x1.hsn.example": 1, "x2.hsn.example": 1},
+        "x2.hsn.example",
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "launcher"),
+    [
+        (PBS | recorded.PALS, "pals"),
+        (PBS | recorded.INTEL_MPI, "mpich"),
+        (GRID_ENGINE | recorded.MVAPICH | {"PE_HOSTFILE": "ordered"}, "mpich"),
+        (PBS | recorded.MVAPICH2, "mvapich"),
+        (LSF | recorded.JSRUN, "jsrun"),
+    ],
+)
+def test_a_task(env, launcher):
+    Path("ordered").write_text("node1 2\nnode2 2\nnode3 2\n")
+    job = job_on("node2", env)
+    assert (job.launcher, job.rank, job.world_size, job.local_rank) == (launcher, 3, 6, 1)
+    assert (job.node_rank, job.primary, layout(job)) == (1, "node1", dict.fromkeys(NODES, 2))
+
+
+def test_a_task_of_flux_run():
+    job = job_on("node2", recorded.FLUX_TASK)
+    assert (job.launcher, job.rank, job.world_size, job.local_rank) == ("flux", 3, 6, 1)
+    assert (job.num_nodes, job.node_rank) == (3, None)
+
+
+def test_slurms_plugins_for_pbs_and_pals_change_nothing():
+    plugins = {"PBS_JOBID": "12", "PBS_NODEFILE": "nodes", **recorded.PALS}
+    assert job_on("gpu10", STEP | plugins) == job_on("gpu10", STEP)
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["SGE_ROOT JOB_ID", "LSF_ENVDIR", "PBS_JOBID", "SSH_CONNECTION", "JOB_COMPLETION_INDEX"],
+)
+def test_variables_that_prove_no_job(names):
+    assert current_job(dict.fromkeys(names.split(), "1")).scheduler == "local"
+
+
+def test_the_scheduler_can_be_chosen():
+    assert current_job(BATCH | PBS | {"DISTHELPERS_SCHEDULER": "pbs"}).scheduler == "pbs"
+    assert current_job(BATCH | PBS | {"DISTHELPERS_SCHEDULER": "local"}).num_nodes == 1
+    with pytest.raises(InputError, match="must be one of slurm, "):
+        current_job({"DISTHELPERS_SCHEDULER": "condor"})
+    with pytest.raises(DistHelpersError, match="the variables of such a job are not set"):
+        current_job({"DISTHELPERS_SCHEDULER": "lsf"})
+
+
+@pytest.mark.parametrize(
+    ("env", "problem"),
+    [
+        (changed(PBS, "PBS_NODEFILE=gone"), "PBS_NODEFILE='gone' should name the file"),
+        (changed(PBS, "PBS_NODEFILE=bad"), "PBS_NODEFILE: "),
+        (changed(GRID_ENGINE, "PE_HOSTFILE="), "PE_HOSTFILE is not set"),
+        (changed(LSF, "LSB_MCPU_HOSTS="), "LSB_MCPU_HOSTS is not set"),
+        (LSF | {"LSB_MCPU_HOSTS": "a 1 b"}, "expected a host and a count, found 'b'"),
+        (recorded.PBS_TASK, "tells it no rank"),
+        (recorded.GRID_ENGINE_TASK, "PE_HOSTFILE is not set"),
+        (PBS | {"DISTHELPERS_TRANSPORT": "qrsh"}, "choose pbs_tmrsh or ssh"),
+    ],
+)
+def test_a_job_that_we_cannot_serve_is_an_error(env, problem):
+    Path("bad").write_text("node1\n-oProxyCommand=x\n")
+    os.environ.update(env)
+    with pytest.raises(DistHelpersError, match=problem):
+        dist_run(["touch", "started"])
+    assert not Path("started").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "step"),
+    [
+        (PBS, "pbs_tmrsh node3"),
+        (PBS | {"DISTHELPERS_TRANSPORT": "ssh"}, "ssh -T -x -oBatchMode=yes"),
+        (LSF, "blaunch -n -no-shell node3"),
+        (GRID_ENGINE, "qrsh -inherit node3"),
+        (FLUX, "flux exec --noinput --quiet --dir=/ --rank=2"),
+    ],
+)
+def test_the_transport(env, step):
+    os.environ.update(env, PATH="/nowhere")
+    assert step in dist_run(["true"], nproc_per_node=1, dry_run=True, capture_output=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("env", "signal", "problem"),
+    [
+        (PBS, "USR1", "PBS does not let you requeue"),
+        (FLUX, "USR1", "Flux cannot requeue"),
+        ({"DISTHELPERS_HOSTS": "a,b"}, "USR1", "plain hosts have no queue"),
+        (LSF, "TERM", "only warning signals"),
+    ],
+)
+def test_a_requeue_that_cannot_work_is_refused(env, signal, problem):
+    os.environ.update(env)
+    with pytest.raises(InputError, match=problem):
+        dist_run(["true"], requeue_on=signal)
+
+
+def test_a_released_script_under_pbs():
+    Path("nodes").write_text(f"{os.uname().nodename}\nnode2\n")
+    script = 'init_node_info; echo "$SECONDARIES"; expand_hostlist | wc -l'
+    assert in_shell("bash", script, env=PBS).stdout == "node2\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "head", "slots"),
+    [
+        (recorded.KUBEFLOW, ("job-master-0", 23456), 8),
+        (recorded.KUBEFLOW_TRAINER, ("job-node-0-0.job", 29500), 1),
+        (recorded.JOBSET, ("set-workers-0-0.set", 29500), 1),
+        (recorded.SKYPILOT, ("10.0.0.5", 29500), 1),
+        (recorded.SAGEMAKER, ("algo-1", 29500), 1),
+        (recorded.AWS_BATCH, ("10.0.0.9", 29500), 1),
+    ],
+)
+def test_the_second_of_two_nodes_on_a_platform(env, head, slots):
+    job = current_job(env)
+    assert (job.scheduler, job.num_nodes, job.node_rank) == ("peers", 2, 1)
+    assert (job.rank, job.world_size) == (None, 2 * slots)
+    assert find_scheduler(env).given_head() == head
+
+
+def test_a_kubeflow_pod_that_runs_one_process():
+    env = changed(recorded.KUBEFLOW, "MASTER_ADDR=127.0.0.1")
+    show = ["sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $MASTER_PORT"]
+    assert cli("exec", "--", *show, env=env).stdout == "1 2 0 23456\n"
+
+
+@given(st.dictionaries(st.from_regex(r"[a-z][a-z0-9-]{0,5}", fullmatch=True), st.integers(0, 9)))
+def test_hosts_with_counts(slots):
+    slots = {"first": 0, **slots}
+    entries = [f"{host}:{count}" if count else host for host, count in slots.items()]
+    assert parse_hosts(",".join(entries), "") == parse_hosts(" ".join(entries), "") == slots
+
+
+@pytest.mark.parametrize("hosts", ["", "a:0", ":4", "a:b", "-oProxyCommand=x", "a;b", "a[1-"])
+def test_bad_hosts(hosts):
+    with pytest.raises(InputError, match="`hosts` is "):
+        dist_run(["true"], hosts=hosts)
