@@ -68,6 +68,7 @@ class Scheduler:
     variable_prefixes: tuple[str, ...] = ()  # Of the variables that describe its jobs.
     private_variables: tuple[str, ...] = ()  # Those of them that must stay out of containers.
     node_variables: tuple[str, ...] = ()  # The starts of those that differ from node to node.
+    signals_all_nodes = False  # A cancel reaches every node, and not just the script's.
     rank_aliases: Mapping[str, str] = {}  # Its names for RANK and LOCAL_RANK.
 
     def __init__(self, env: Environment, timeout: float = QUERY_TIMEOUT) -> None:

@@ -189,7 +189,11 @@ class AgentGroup:
             return
         states, order = self._states, self._stop_order()
         self.is_stopping, self.input = True, None
-        self.broadcast(order)
+        for host in self.hosts:
+            is_passed_over = (
+                not self._context.scheduler.signals_all_nodes and host not in states.signalled
+            )
+            self.send(host, order.replace(is_on_its_way=False) if is_passed_over else order)
         self.after_poll()
         if order.grace == math.inf and not self._poll_until(
             lambda: not states.running, DEFAULT_GRACE

@@ -36,7 +36,7 @@ class NodeStates:
         self._disconnect = disconnect
         self._last_heard: dict[str, float] = {}
         self._suspended_at: dict[str, float] = {}
-        self._signalled: set[str] = set()
+        self.signalled: set[str] = set()  # A stop signal has reached them directly.
         self._killed = 0
         # The evidence that awaits an explanation: when it will count, and as what.
         self._lone_signals: dict[str, tuple[float, NodeLoss]] = {}
@@ -49,7 +49,7 @@ class NodeStates:
     @property
     def has_been_signalled(self) -> bool:
         """Whether a stop signal has reached some agent directly."""
-        return bool(self._signalled or self.cancelled_by)
+        return bool(self.signalled or self.cancelled_by)
 
     def on_message(self, host: str, now: float, real_time: float) -> None:
         self.connected.add(host)
@@ -71,9 +71,9 @@ class NodeStates:
             if host in self.running:
                 self._suspended_at[host] = real_time
         else:
-            self._signalled.add(host)
+            self.signalled.add(host)
             self.stop_signals.add(number)
-            if losses.is_cancel(self._signalled, self._node_count):
+            if losses.is_cancel(self.signalled, self._node_count):
                 self.cancelled_by = number
             elif host in self.running:
                 self._lone_signals[host] = now + EXPLANATION_SECONDS, losses.signalled_node(number)
@@ -113,7 +113,7 @@ class NodeStates:
     def check_explanations(self, now: float) -> None:
         """Lose the nodes for whose evidence no other explanation has come in time."""
         for host, loss in _pop_due(self._lone_signals, now).items():
-            self._signalled.discard(host)
+            self.signalled.discard(host)
             if not self.cancelled_by:
                 self.record_losses({host: loss})
         is_another_nodes_fault = self._has_failed_to_start

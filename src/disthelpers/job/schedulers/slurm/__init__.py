@@ -46,6 +46,7 @@ class Slurm(Scheduler):
     name = "slurm"
     transports = ("srun", "ssh")
     launcher = "srun"
+    signals_all_nodes = True
     advice = _ADVICE
     variable_prefixes = ("SLURM_", "SLURMD_")
     private_variables = ("SLURM_CONF", "SLURM_JWT")
