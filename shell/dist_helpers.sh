@@ -11,6 +11,7 @@ dist_doctor() { _disthelpers_relay doctor "$@"; }
 dist_status() { _disthelpers_relay status "$@"; }
 container_args() { (_disthelpers_exec container-args "$@"); }
 get_unused_port() { (_disthelpers_exec port "$@"); }
+wait_for_port() { (_disthelpers_exec wait-for-port "$@"); }
 expand_hostlist() { (_disthelpers_exec expand "$@"); }
 compress_hostlist() { (_disthelpers_exec compress "$@"); }
 dist_info() { (_disthelpers_exec info "$@"); }

@@ -36,6 +36,7 @@ __all__ = [
     "RunResult",
     "RuntimeName",
     "SchedulerName",
+    "ServiceName",
     "StackGroup",
     "StartError",
     "StatusResult",
@@ -55,6 +56,7 @@ __all__ = [
     "load_fabric_env",
     "read_hostfile",
     "run_with_retry",
+    "wait_for_port",
     "write_hostfile",
 ]
 
@@ -82,7 +84,7 @@ if TYPE_CHECKING:
     )
     from .launch.run import dist_run
     from .launch.status import RankStatus, StatusResult, dist_status
-    from .ports import get_unused_port, get_unused_ports
+    from .ports import get_unused_port, get_unused_ports, wait_for_port
     from .rendezvous.node_info import NodeInfo, init_node_info
     from .retry import run_with_retry
     from .system.literals import (
@@ -97,6 +99,7 @@ if TYPE_CHECKING:
         ProcessState,
         RuntimeName,
         SchedulerName,
+        ServiceName,
     )
 else:
     _EXPORTS = {
@@ -122,7 +125,7 @@ else:
         ],
         "launch.run": ["dist_run"],
         "launch.status": ["RankStatus", "StatusResult", "dist_status"],
-        "ports": ["get_unused_port", "get_unused_ports"],
+        "ports": ["get_unused_port", "get_unused_ports", "wait_for_port"],
         "rendezvous.node_info": ["NodeInfo", "init_node_info"],
         "retry": ["run_with_retry"],
         "system.literals": [
@@ -137,6 +140,7 @@ else:
             "ProcessState",
             "RuntimeName",
             "SchedulerName",
+            "ServiceName",
         ],
     }
 

@@ -1,4 +1,4 @@
-"""Free TCP ports that no other caller on this host is given.
+"""TCP ports: free ones that no other caller on this host is given, and waiting for a server's.
 
 A port is free when it is picked and gets bound only seconds later, so a check is not enough: the
 port is also leased. The lease for port P is a socket left in TIME_WAIT on a loopback address that
@@ -11,13 +11,17 @@ from __future__ import annotations
 import errno
 import os
 import socket
+import time
 from itertools import islice
 
-from .errors import DistHelpersError, InputError, quoted
+from .errors import DeadlineError, DistHelpersError, InputError, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
+
+DEFAULT_WAIT = 600
+_CONNECT_SECONDS, _LONGEST_PAUSE = 5, 0.5
 
 # The ranks of a launch look for each other here, so these are never handed out by default.
 MEETING_PORTS = range(14000, 14996)
@@ -72,6 +76,60 @@ def get_unused_ports(count: int, port_range: tuple[int, int] | None = None) -> l
     if count > 1:
         find(lease=False)  # A lease cannot be returned, so a request that must fail takes none.
     return find(lease=True)
+
+
+def wait_for_port(port: int, host: str = "localhost", *, timeout: float = DEFAULT_WAIT) -> None:
+    """Return as soon as the port accepts a TCP connection. Nothing is sent on it.
+
+    Args:
+        port: The server's port.
+        host: Its name or address. A name may begin to resolve while we wait.
+        timeout: Seconds to wait. With 0, it tries once.
+
+    Raises:
+        DeadlineError: The time is up. The message says what the last try met with.
+    """
+    from .system import arguments, clock  # `get_unused_port` does without.
+
+    if not _is_between(port, 1, 65535):
+        raise InputError(f"a port is a number from 1 to 65535, not {quoted(port)}")
+    host = arguments.check_text("host", host).removeprefix("[").removesuffix("]")
+    if not all(char.isalnum() or char in "._-:%" for char in host) or ".." in f".{host}":
+        raise InputError(f"{quoted(host)} is no host name or address")
+    seconds_left, pause = clock.countdown(arguments.check_seconds("timeout", timeout)), 0.01
+    while problem := connection_problem(host, port, min(max(seconds_left(), 1), _CONNECT_SECONDS)):
+        if seconds_left() <= 0:
+            raise DeadlineError(f"waited {timeout:g} s for port {port} on {host}: {problem}")
+        time.sleep(max(0, min(pause, seconds_left())))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def connection_problem(host: str, port: int, timeout: float) -> str | None:
+    """Connect once and hang up. Return why that has failed, or None."""
+    refused = "the connection is refused, so nothing listens there"
+    try:
+        with socket.create_connection((host, port), timeout) as connection:
+            # Now and then the kernel connects a socket to itself, on a port that nobody has.
+            return refused if connection.getsockname() == connection.getpeername() else None
+    except ConnectionRefusedError:
+        return refused
+    except (socket.gaierror, UnicodeError):
+        return "the name does not resolve"
+    except socket.timeout:
+        return "there is no answer, so the host is down or a firewall drops the packets"
+    except OSError as error:
+        return str(error.strerror).lower()
+
+
+def likely_ports(count: int) -> list[int]:
+    """Return ports that several hosts probably have free, for each to call `lease_ports`."""
+    return list(islice(_default_candidates(), count))
+
+
+def lease_ports(ports: Iterable[int]) -> list[int]:
+    """Lease those of the ports that are free, as `get_unused_port` would, and return them."""
+    lease_port = _lease_port()
+    return [port for port in ports if _take(port, _PICKED, lease_port, lease=True)]
 
 
 def adopt_port(port: int) -> bool:

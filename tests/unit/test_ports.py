@@ -5,11 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import cli, run
+from harness import Background, cli, run, shell_command
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disthelpers import DistHelpersError, get_unused_port, get_unused_ports
+from disthelpers import (
+    DeadlineError,
+    DistHelpersError,
+    get_unused_port,
+    get_unused_ports,
+    wait_for_port,
+)
 from disthelpers.ports import adopt_port, shuffled_ports
 
 needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6")
@@ -111,3 +117,27 @@ def test_only_a_fresh_port_can_be_adopted_and_only_once():
 )
 def test_bad_arguments(arguments):
     assert "error" in cli("port", *arguments.split(), status=2).stderr
+
+
+@pytest.mark.parametrize(("address", "host"), [("127.0.0.1", ""), ("127.0.0.7", "127.0.0.7:")])
+def test_waiting_ends_when_a_server_listens(address, host):
+    port = get_unused_port()
+    waiter = Background(shell_command("dash", f"wait_for_port {host}{port}"))
+    with pytest.raises(DeadlineError, match=f"port {port} on {address}: the connection is refused"):
+        wait_for_port(port, address, timeout=0.2)
+    with socket.create_server((address, port)):
+        done = waiter.wait()
+    assert done.stdout + done.stderr == ""
+
+
+def test_waiting_says_what_it_saw():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        port = full.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):  # The kernel drops all further calls.
+            done = cli("wait-for-port", f"127.0.0.1:{port}", "--timeout=0", status=124)
+    assert "there is no answer" in done.stderr
+
+
+@pytest.mark.parametrize("target", ["0", "65536", "http", ":80", "a b:80", "http://a:80", "a..b:1"])
+def test_a_bad_target_is_refused_at_once(target):
+    cli("wait-for-port", target, status=2)

@@ -23,6 +23,7 @@ COMMANDS = {
     "doctor": "check every node before the real work starts",
     "status": "show what each rank of a running job is doing",
     "port": "print free TCP ports",
+    "wait-for-port": "wait until a port accepts a connection",
     "expand": "expand a hostlist",
     "compress": "compress host names into a hostlist",
     "info": "describe the job",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..errors import InputError
 
@@ -44,15 +44,16 @@ def call(function: Callable[..., _Result], arguments: argparse.Namespace) -> _Re
         return function(**options)
 
 
-def add_framework(parser: argparse._ActionsContainer) -> None:
+def add_framework(parser: argparse._ActionsContainer, services: Iterable[str] = ()) -> None:
     from ..rendezvous.frameworks import FRAMEWORKS
 
+    names = [*FRAMEWORKS, *services]
     parser.add_argument(
         "--for",
         dest="framework",
-        choices=FRAMEWORKS,
+        choices=names,
         metavar="FRAMEWORK",
-        help=f"{', '.join(FRAMEWORKS)} (default: torch, unless the command is a launcher)",
+        help=f"{', '.join(names)} (default: torch, unless the command is a launcher)",
     )
 
 

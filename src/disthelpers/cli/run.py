@@ -9,13 +9,14 @@ example:
 import argparse
 
 from ..launch.run import dist_run
+from ..launch.services import SERVICES
 from .arguments import add_command, add_duration, add_framework, call, numbers
 from .launching import add_label, add_run_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     start, limits, output = add_run_options(parser)
-    add_framework(start)
+    add_framework(start, SERVICES)
     start.add_argument(
         "--stdin", metavar="RANK|all", help="who gets standard input (default: none)"
     )
@@ -26,6 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_argument(
         "--show-ranks", type=numbers, metavar="N,N-N", help="show only these ranks' output"
     )
+    service = parser.add_argument_group("service")
+    add = service.add_argument
+    add("--service", metavar="LINE", help="a shell line that serves the ranks on $SERVICE_PORT")
+    add("--service-nodes", type=int, metavar="N", help="on the last N nodes (default: by rank 0)")
+    add("--ready-cmd", dest="ready_command", metavar="LINE", help="await this, and not the port")
+    add_duration(service, "--ready-timeout", "for the service to get ready (default: 30m)")
     add_command(parser)
 
 

@@ -10,6 +10,14 @@ from .causes import how_it_ended
 from .evidence import ProcessExit
 
 
+def are_all_done(exits: Sequence[ProcessExit]) -> bool:
+    """Say whether all ranks have exited with 0 by themselves, and before any service has ended."""
+    ranks = [exit for exit in exits if not exit.process.is_service]
+    last = max(exit.time for exit in ranks)
+    has_outlasted = all(exit.time > last for exit in exits if exit.process.is_service)
+    return has_outlasted and all(not exit.status and not exit.was_stopped for exit in ranks)
+
+
 def describe_endings(exits: Sequence[ProcessExit], expected: int) -> str:
     """Return a phrase such as "ranks 0-2 exited with status 0, rank 3 was killed by SIGUSR1"."""
     by_ending: dict[str, list[ProcessExit]] = {}
@@ -35,8 +43,9 @@ def doubt_about_saving(exits: Sequence[ProcessExit], expected: int, number: int)
 
 
 def _of_commands(exits: Sequence[ProcessExit]) -> list[ProcessExit]:
-    """Leave out the processes for which mpirun speaks."""
-    return [exit for exit in exits if exit.process.mpirun_seconds is None]
+    """Leave out the processes for which mpirun speaks, and a service's."""
+    own = (exit for exit in exits if exit.process.mpirun_seconds is None)
+    return [exit for exit in own if not exit.process.is_service]
 
 
 def _with_subject(ending: str, alike: Sequence[ProcessExit]) -> str:

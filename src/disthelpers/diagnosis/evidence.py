@@ -27,6 +27,7 @@ class Process(Record):
     # For a process under mpirun: how long to wait for mpirun to end by itself and give its status.
     mpirun_seconds: float | None = None
     is_launcher: bool = False  # It starts the ranks, and their output is part of its own.
+    is_service: bool = False  # It must run for as long as the ranks do.
 
 
 class Clue(Record):

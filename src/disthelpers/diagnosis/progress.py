@@ -51,7 +51,7 @@ class Progress(Record):
     """What has happened in an attempt so far."""
 
     started_at: float
-    has_peers: bool = False  # Several ranks in a job, where a node could be excluded.
+    has_peers: bool = False  # Another process may yet explain a failure that would make a suspect.
     all_started_at: float = math.inf
     unexplained_at: float = math.inf  # The first failure that would make its node a suspect.
     exited: int = 0  # How many of the processes that we started ourselves.
@@ -79,6 +79,10 @@ def with_all_started(progress: Progress, now: float) -> Progress:
 
 def with_exit(progress: Progress, exit: ProcessExit, now: float) -> Progress:
     """Return the progress after one more process has exited."""
+    if exit.process.is_service:
+        return (
+            progress if exit.was_stopped else progress.replace(stop_at=min(progress.stop_at, now))
+        )
     delay = exit.process.mpirun_seconds
     if delay is None:
         progress = progress.replace(exited=progress.exited + 1)

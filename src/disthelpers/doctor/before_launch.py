@@ -46,7 +46,7 @@ def check_before_launch(
     task, command = _task_and_command(plan)
     try:
         result = examine(
-            context, layout.nodes + layout.spares, task, command, context.start_timeout
+            context, [*layout.all_nodes, *layout.spares], task, command, context.start_timeout
         )
     except Cancelled as error:
         report_failure(str(error))
@@ -57,7 +57,7 @@ def check_before_launch(
 
     bad = set(result.bad_nodes)
     layout = layout.replace(spares=tuple(node for node in layout.spares if node.name not in bad))
-    to_replace = [host for host in layout.hosts if host in bad]
+    to_replace = [host for host in layout.all_hosts if host in bad]
     if len(to_replace) > len(layout.spares):
         failure = Failure(f"the check failed on {compress_hostlist(result.bad_nodes)}", 1)
         return RunResult(1, "check-failed", failure, result.exclude)

@@ -29,7 +29,7 @@ def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
     """Return the choices, each node's ranks, how the agents start, and what rank 0 gets."""
     spec = plan.spec(context, layout, number=1)
     rows = [*_choices(plan), *_nodes(layout)]
-    for remote in context.transport.commands(layout.hosts, spec.name):
+    for remote in context.transport.commands(layout.all_hosts, spec.name):
         if remote.words:
             rows.append(("step", shlex.join(remote.words)))
     with log.redirected(lambda _kind, _text: None):  # Its warnings would be about this host.
@@ -50,6 +50,8 @@ def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
 def _choices(plan: RunPlan) -> Iterator[_Row]:
     yield "command", shlex.join(plan.command.words)
     yield ("mpirun", shlex.join(plan.mpirun)) if plan.mpirun else ("for", plan.framework)
+    if plan.service:
+        yield "service", plan.service.name or plan.service.line
     if plan.command.container:
         yield "container", plan.command.container.image
     yield "fabric", str(plan.command.variables[settings.LOADED_FABRIC])
@@ -63,6 +65,8 @@ def _nodes(layout: Layout) -> Iterator[_Row]:
         first += slots
     if rest := layout.hosts[_LISTED_NODES:]:
         yield f"  {compress_hostlist(rest)}", f"{first}-{total - 1}"
+    if layout.service_nodes:
+        yield "  service", compress_hostlist(node.name for node in layout.service_nodes)
     if layout.spares:
         yield "spare", compress_hostlist(node.name for node in layout.spares)
 

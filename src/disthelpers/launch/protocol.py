@@ -46,9 +46,10 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..containers.request import Container
-    from ..system.literals import Binding, FrameworkName
+    from ..system.literals import Binding, FrameworkName, ServiceName
 
 INSPECTION_SECONDS = 12  # The deadline for `Inspected`.
+NODE_FIELDS = ("hosts", "slots", "gpus", "cpus", "first_hosts")  # Of a spec, and of a service.
 HEARTBEATS = 12  # How many an agent sends in one node time-out.
 
 # An agent that cannot connect prints this on stderr, between its node's name and the reason.
@@ -68,6 +69,10 @@ class RunRanks(Task):
 
 class RunMpi(Task):
     mpirun: Sequence[str]  # The program and the user's options for it.
+
+
+class RunService(Task):
+    """Run only the spec's service. The spec's nodes are then the service's."""
 
 
 class RunOnce(Task):
@@ -109,6 +114,31 @@ class OutputOptions(Record):
 class InputOptions(Record):
     rank: int | None  # Who gets the coordinator's standard input; None for all.
     is_terminal: bool
+
+
+class Service(Record):
+    """What must be ready before the ranks start, and must run for as long as they do."""
+
+    name: ServiceName | None  # Without one, it is the user's line.
+    line: str
+    ready_command: str | None
+    ready_timeout: float
+    # Each attempt settles the rest. The first five are as in `LaunchSpec`, for the service's nodes.
+    hosts: str = ""
+    slots: str = ""
+    gpus: str = ""
+    cpus: str = ""
+    first_hosts: Sequence[str] = ()
+    peers: Sequence[str] = ()  # Two of the whole launch's nodes, if it has several.
+    ports: Sequence[int] = ()  # To choose from.
+    secret: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.name or "the service"
+
+    def peer_of(self, host: str) -> str | None:
+        return next((other for other in self.peers if other != host), None)
 
 
 class PeerFacts(Record):
@@ -154,6 +184,13 @@ class LaunchSpec(Message):
     stdin: InputOptions | None = None
     binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
+    service: Service | None = None
+
+    def as_seen_by_service(self, node_rank: int) -> LaunchSpec:
+        """Return the spec with the service's nodes in place of those of the ranks."""
+        task = RunService() if isinstance(self.task, RunRanks) else self.task
+        nodes = {name: getattr(self.service, name) for name in NODE_FIELDS}
+        return self.replace(task=task, node_rank=node_rank, stdin=None, **nodes)
 
     def without_commands(self) -> LaunchSpec:
         """Return who takes part and in what kind of task, but nothing to run."""
@@ -170,6 +207,7 @@ class LaunchSpec(Message):
             carried_variables={},
             variables={},
             container=None,
+            service=self.service and self.service.replace(line="", ready_command=None),
             output=self.output.replace(log_prefix=None),
         )
 
@@ -182,6 +220,18 @@ class LaunchSpec(Message):
 class Start(Message):
     head: Endpoint
     peers: Sequence[Peer] = ()  # Only for a framework that needs every node's port.
+
+
+class StartService(Message):
+    """Start the service, which has this address and port. Nodes with ranks only take note."""
+
+    address: str
+    port: int
+    hosts: Sequence[str]
+
+
+class ServiceReady(Message):
+    """The service's first node says so, and the coordinator tells all. `Ready` comes next."""
 
 
 class Probe(Message):
@@ -261,6 +311,14 @@ class Cancel(Message):
     """A node that runs the command by itself has got this stop signal, which ends the launch."""
 
     signal: int
+
+
+class ServiceOffer(Message):
+    """A node of the service has fetched the image, and has leased some of the proposed ports."""
+
+    address: str
+    name: str  # What to call it on the network.
+    ports: Sequence[int]
 
 
 class Counted(Message):
@@ -382,6 +440,7 @@ _PARTS = (
     Endpoint,
     Peer,
     PeerFacts,
+    Service,
     Process,
     ProcessExit,
     Clue,

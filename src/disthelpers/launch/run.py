@@ -11,11 +11,11 @@ from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..diagnosis.progress import Limits
 from ..errors import InputError
 from ..job import Node
-from ..rendezvous.frameworks import choose_framework
+from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
 from ..rendezvous.rank_env import check_binding
 from ..retry import RetryPolicy
 from ..system import arguments
-from ..system.literals import Binding, FrameworkName, RuntimeName
+from ..system.literals import Binding, FrameworkName, RuntimeName, ServiceName
 from ..system.log import STDERR, STDOUT, warn
 from .coordinator.attempts import RunPlan
 from .coordinator.capture import CapturedOutput
@@ -31,12 +31,15 @@ from .options import (
     parse_container_options,
     parse_hosts,
     parse_place,
+    parse_service,
 )
 from .protocol import OutputOptions
 from .results import RunResult
 from .running import RunCall, carry_out
+from .services import SERVICES
 
 DEFAULT_MAX_REQUEUES = 10
+DEFAULT_READY_TIMEOUT = 1800.0
 
 _ACTIVITY_REPORTS = 20  # At most this many from each agent in one time-out.
 
@@ -44,7 +47,7 @@ _ACTIVITY_REPORTS = 20  # At most this many from each agent in one time-out.
 def dist_run(
     command: Sequence[str | os.PathLike[str]],
     *,
-    framework: FrameworkName | None = None,
+    framework: FrameworkName | ServiceName | None = None,
     mpirun: Sequence[str] | None = None,
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
@@ -60,6 +63,10 @@ def dist_run(
     srun_args: Sequence[str] = (),
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, object] | Iterable[str] = (),
+    service: str | None = None,
+    service_nodes: int | None = None,
+    ready_command: str | None = None,
+    ready_timeout: float = DEFAULT_READY_TIMEOUT,
     container: str | os.PathLike[str] | None = None,
     runtime: RuntimeName | None = None,
     mounts: Iterable[str | os.PathLike[str]] = (),
@@ -104,7 +111,8 @@ def dist_run(
     Args:
         command: The program and its arguments.
         framework: Whose variables to set. The default is ``torch``, unless the command is another
-            framework's launcher.
+            framework's launcher. With ``ray`` or ``dask``, such a cluster is started on all nodes,
+            and the command runs once.
         mpirun: An MPI launcher and its options, such as ``["mpirun"]``, to start the ranks.
         nproc_per_node: Ranks on each node, or ``"gpu"`` for one a GPU. The default is its slots.
         nodes: Use only the job's first N nodes, or those of a hostlist or a list.
@@ -125,6 +133,13 @@ def dist_run(
         cwd: The ranks' working directory. The default is ours.
         env: More variables for the ranks, as a mapping or as ``NAME=VALUE``. A name without a
             value, or with None, passes our own value on.
+        service: A shell line that starts a server on ``$SERVICE_PORT``. The ranks start when it is
+            ready, and it is stopped when they end. If it ends first, the attempt fails.
+        service_nodes: Run the service on each of the last N nodes, which get no ranks. By default
+            it runs beside rank 0.
+        ready_command: The service is ready when this shell line succeeds. By default it is ready
+            when its port accepts a connection.
+        ready_timeout: How long the service may take to get ready.
         container: Run in this image: a name in a registry, a file or a directory.
         runtime: The container runtime. The default is the first that a node has.
         mounts: Paths to mount in the container, each as ``PATH[:TARGET][:ro]``.
@@ -178,8 +193,12 @@ def dist_run(
         cwd=cwd,
     )
     to_run = parse_command(command, cwd=cwd, env=env, grace=grace, container=image)
-    if mpirun is not None and framework is not None:
-        raise InputError("give either `framework` or `mpirun`, not both")
+    if mpirun is not None and (framework is not None or service is not None):
+        raise InputError("`framework` and `service` cannot be used with `mpirun`")
+    if framework is not None:
+        arguments.check_choice("framework", framework, [*FRAMEWORKS, *SERVICES])
+    known = next((name for name in SERVICES if name == framework), None)
+    named = next((name for name in FRAMEWORKS if name == framework), None)
     if retries is None:
         retries = arguments.check_count("spare", spare)
     tries = arguments.check_count("retries", retries) + 1
@@ -190,7 +209,7 @@ def dist_run(
     if input_options and input_options.is_terminal:
         limits = _without_time_outs(limits)
     shell_checks = arguments.check_words("check_commands", check_commands)
-    framework = choose_framework(framework, to_run.words, to_run.directory)
+    framework = "torch" if known else choose_framework(named, to_run.words, to_run.directory)
     to_run = to_run.replace(binding=check_binding(bind, framework))
     plan = RunPlan(
         command=to_run,
@@ -210,6 +229,8 @@ def dist_run(
         check=bool(check or shell_checks),
         check_commands=shell_checks,
         quiet=bool(quiet),
+        service=parse_service(known, service, service_nodes, ready_command, ready_timeout),
+        service_nodes=service_nodes,
     )
     report_path = None if report is None else arguments.check_text("report", report)
     signals = parse_requeue_signals(requeue_on)

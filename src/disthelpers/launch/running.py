@@ -51,7 +51,9 @@ def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
             "`mpirun` and `stdin` cannot be used where each node runs the command, since that "
             "would send commands or input to the others; use `hosts`"
         )
-    work = f"ranks {plan.starter}{', after a check' if plan.check else ''}"
+    work = f"ranks {plan.starter}"
+    work += f" with {plan.service.title}" if plan.service else ""
+    work += ", after a check" if plan.check else ""
     own = own_facts(context, call.placement, work)
     if call.is_dry:  # As if all nodes were like this one.
         job = with_all_nodes(context.job)
@@ -66,6 +68,10 @@ def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
 
 def _coordinate(context: LaunchContext, call: RunCall) -> RunResult:
     layout = find_layout(context, call.placement, call.plan.command, context.start_timeout)
+    if call.plan.service:
+        from .coordinator.service import place_service  # Most launches have none.
+
+        layout = place_service(call.plan.service, layout, call.plan.service_nodes)
     _check_ranks(call.plan, layout)
     plan = review_command(context, call.plan, layout, will_requeue=call.requeue.is_wanted)
     if call.is_dry:

@@ -167,7 +167,7 @@ def _tensorflow(context: RankContext) -> Changes:
 
     import json  # Slow to import.
 
-    workers = [_endpoint(peer.address, peer.port) for peer in context.peers]
+    workers = [host_and_port(peer.address, peer.port) for peer in context.peers]
     task = {"type": "worker", "index": context.job.node_rank or 0}
     config = json.dumps({"cluster": {"worker": workers}, "task": task}, separators=(",", ":"))
     direct = _without_proxy(context.env, [peer.address for peer in context.peers])
@@ -224,10 +224,10 @@ def _scope(context: RankContext) -> str:
 
 
 def _head_endpoint(env: Mapping[str, str]) -> str:
-    return _endpoint(env["MASTER_ADDR"], env["MASTER_PORT"])
+    return host_and_port(env["MASTER_ADDR"], env["MASTER_PORT"])
 
 
-def _endpoint(address: str, port: int | str) -> str:
+def host_and_port(address: str, port: int | str) -> str:
     return f"{_bracketed(address)}:{port}"
 
 

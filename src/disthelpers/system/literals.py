@@ -22,6 +22,7 @@ LauncherName = Literal[
 FrameworkName = Literal[
     "torch", "torchrun", "tensorflow", "jax", "accelerate", "deepspeed", "lightning"
 ]
+ServiceName = Literal["ray", "dask"]
 HostfileFormat = Literal["openmpi", "deepspeed", "mpich", "intel", "pbs", "plain"]
 RuntimeName = Literal["enroot", "podman", "docker", "apptainer", "singularity", "pyxis"]
 Binding = Literal["gpu", "cores", "none"]

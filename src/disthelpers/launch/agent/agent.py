@@ -82,7 +82,7 @@ class Agent:
 
     def serve(self, task: Callable[[Agent, LaunchSpec], None]) -> None:
         """Carry out the launch's task, end all that it started, and wait to be released."""
-        log.redirect(self._send_notice)
+        log.redirect(self.send_notice)
         try:
             spec = self._spec = self.expect(LaunchSpec)
             self.tag, self._grace = f"{spec.id}@{self.host}.", spec.grace
@@ -147,7 +147,8 @@ class Agent:
     def report_exit(self, process: Process, status: int, child: Child | None = None) -> None:
         """Tell the coordinator of an exit, with what is known of it if it is our ``child``'s."""
         was_stopped = bool(self._stop_signal or self._inbox.stop_signal)
-        if status and not self.status and process.mpirun_seconds is None:
+        is_expected = process.is_service and was_stopped
+        if status and not self.status and process.mpirun_seconds is None and not is_expected:
             # A step has the highest status of its tasks, which must not be that of our SIGTERM.
             self.status = 1 if was_stopped else status
         exit = ProcessExit(process, self.host, status, self.link.now(), was_stopped=was_stopped)
@@ -167,7 +168,7 @@ class Agent:
             yield
         self.send(protocol.Started(warnings))
 
-    def _send_notice(self, kind: str, text: str) -> None:
+    def send_notice(self, kind: str, text: str) -> None:
         self.send(protocol.Notice(kind, text))
 
     def _poll(self, seconds: float) -> None:
@@ -228,7 +229,11 @@ class Agent:
         if lines := child.read(pipe, min(max(share, _SMALLEST_READ), READ_SIZE)):
             self._pass_on(child, lines)
         interval, progress = self._spec.output.activity_interval, self._spec.output.progress
-        if interval is None or time.monotonic() - self._last_activity < interval:
+        if (
+            interval is None
+            or child.is_service
+            or time.monotonic() - self._last_activity < interval
+        ):
             return
         text = lines.plain.decode(errors="replace") if lines and progress else ""
         if progress is None or any(re.search(progress, line) for line in text.splitlines()):

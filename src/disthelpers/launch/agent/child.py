@@ -112,6 +112,10 @@ class Child:
         return self.options.process is not None and self.options.process.is_launcher
 
     @property
+    def is_service(self) -> bool:
+        return self.options.process is not None and self.options.process.is_service
+
+    @property
     def unfinished(self) -> bytes:
         """The ends of the lines that are not complete."""
         return b"\n".join(buffer.unfinished[-_TAIL_BYTES:] for _, buffer in self.pipes.values())

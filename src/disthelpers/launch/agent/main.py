@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _TASKS: dict[type[protocol.Task], tuple[str, str]] = {
     protocol.RunRanks: ("launch.agent.ranks", "run_ranks"),
     protocol.RunOnce: ("launch.agent.ranks", "run_once"),
+    protocol.RunService: ("launch.agent.service", "run_service"),
     protocol.Sweep: ("launch.agent.ranks", "sweep"),
     protocol.RunMpi: ("launch.agent.mpi", "run_mpi"),
     protocol.Survey: ("launch.agent.survey", "survey"),

@@ -31,7 +31,7 @@ def find_ranks(belongs: Callable[[Environment], bool]) -> list[RankProcess]:
     identities: dict[int, tuple[int, str | None, tuple[str | None, ...]]] = {}
     for pid in table.ids:
         env = procfs.initial_environment(pid)
-        if env and belongs(env) and (place := _place(env)):
+        if env and settings.IN_SERVICE not in env and belongs(env) and (place := _place(env)):
             marks = tuple(map(env.get, (settings.RUN_ID, *_WORKERS_MARKS, *_MPI_RANKS)))
             identities[pid] = *place, marks
     launchers = set()

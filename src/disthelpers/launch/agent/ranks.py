@@ -25,7 +25,7 @@ from .node import (
 )
 from .workspace import NodeWorkspace
 
-_MPI_CONTAINERS = 3  # One each for asking the version, for mpirun and for a daemon.
+_OTHER_CONTAINERS = 8  # At most, beside one for each slot: MPI's, or a service's.
 _LOOKOUT_PAUSES = (0.5, 0.5, 1, 1, 2, 5, 10, 10, 30, 60, 120)
 # By default torchrun kills its workers 30 s after a stop signal. We see to the killing ourselves.
 _PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "86400"}
@@ -39,6 +39,10 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
     workspace = NodeWorkspace(agent, spec, node.env, node.job.local_world_size or 1)
     workspace.prepare(announces=node.job.node_rank == 0)
     with agent.starting():
+        if spec.service:
+            from .service import await_service  # Most launches have none.
+
+            node = node.replace(env={**node.env, **await_service(agent, spec, workspace)})
         start = await_start(agent, node, needs_port=framework.ports_variable is not None)
         shared = shared_environment(node, start, ranks_on_node(node, task))
         claim_gpus(agent, spec, node, ranks_on_node(node, task))
@@ -121,7 +125,7 @@ def sweep(agent: Agent, spec: LaunchSpec, _task: Sweep) -> None:
     """End the processes, and remove the containers and files, of this node's killed agent."""
     node = describe_node(spec, agent.host)
     stop_tagged(agent.tag, spec.grace)
-    NodeWorkspace(agent, spec, node.env).remove((node.own.slots or 1) + _MPI_CONTAINERS)
+    NodeWorkspace(agent, spec, node.env).remove((node.own.slots or 1) + _OTHER_CONTAINERS)
 
 
 def _pass_input(agent: Agent) -> None:

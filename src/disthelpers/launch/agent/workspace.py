@@ -31,11 +31,14 @@ class WorkspacePlan:
 
     def __init__(self, spec: LaunchSpec, host: str, env: Mapping[str, str], ranks: int = 1) -> None:
         """``ranks`` is how many the agent starts itself."""
-        self.has_several = ranks > 1
+        self.has_several = ranks > 1 or spec.service is not None
         self.name = f"disthelpers-{spec.id}-{host}"
         self.mark = f"DISTHELPERS_CONTAINER={self.name}."
         self._private = os.path.join(_temporary_directory(env), self.name)
         self.directory = f"{self._private}/files"  # Open to whichever user a container runs as.
+        # Ray puts sockets deep in a directory, and a socket's whole path may have 107 bytes.
+        is_needed = spec.service is not None and spec.service.name is not None
+        self.short_directory = f"/tmp/disthelpers-{spec.id}" if is_needed else None
         self._env = env
 
     def save(self, name: str, text: str) -> str:
@@ -47,7 +50,8 @@ class WorkspacePlan:
         from ...containers.request import Mount
         from ...containers.runtimes import choose_runtime
 
-        mounts = [*container.mounts, Mount(self.directory, self.directory)]
+        own = filter(None, (self.directory, self.short_directory))
+        mounts = [*container.mounts, *(Mount(path, path) for path in own)]
         kind = choose_runtime(container, self._env)
         return kind(container.replace(mounts=mounts), read_access(self._env))
 
@@ -70,6 +74,8 @@ class NodeWorkspace(WorkspacePlan):
         One node ``announces`` the slow steps to the user.
         """
         self._agent.clean_up.callback(lambda: self.remove(self._containers_started))
+        if self.short_directory:
+            _make_private(self.short_directory)
         container = self._container
         if container is None:
             return
@@ -148,10 +154,11 @@ class NodeWorkspace(WorkspacePlan):
         # Podman fails once on a container whose monitor we have had to kill.
         if removal and self._ask_runtime(removal, "remove") is None:
             self._ask_runtime(removal, "remove")
-        if os.path.isdir(self._private):
-            import shutil  # Slow to import.
+        for directory in (self._private, self.short_directory):
+            if directory and os.path.isdir(directory):
+                import shutil  # Slow to import.
 
-            shutil.rmtree(self._private, ignore_errors=True)
+                shutil.rmtree(directory, ignore_errors=True)
 
     def _has_run_out_of_memory(self) -> bool:
         query = self._runtime.oom_query(self, self._containers_started) if self._runtime else []
@@ -193,6 +200,17 @@ class NodeWorkspace(WorkspacePlan):
         except OSError as error:
             raise DistHelpersError(f"cannot make {self.directory}: {error.strerror}") from None
         self._has_directory = True
+
+
+def _make_private(path: str) -> None:
+    """Make a directory that is ours alone. Another node may have, if it shares our /tmp."""
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        owner = os.lstat(path).st_uid
+    except OSError as error:
+        raise DistHelpersError(f"cannot make {path}: {error.strerror}") from None
+    if owner != os.geteuid():
+        raise DistHelpersError(f"cannot make {path}: another user has")
 
 
 def _temporary_directory(env: Mapping[str, str]) -> str:

@@ -166,11 +166,17 @@ class AgentGroup:
         """Return the messages of this kind that have arrived, by host."""
         return self._reports[kind]
 
-    def gather(self, kind: type[_M], seconds: float, *, need_all: bool = True) -> dict[str, _M]:
-        """Wait for this message from each agent. If we ``need_all``, a lost node ends the wait."""
+    def gather(
+        self, kind: type[_M], seconds: float, *, need_all: bool = True, hosts: Sequence[str] = ()
+    ) -> dict[str, _M]:
+        """Wait for this message from each agent, or from those on some ``hosts``.
+
+        If we ``need_all``, a lost node ends the wait.
+        """
         states, reports, transport = self._states, self.reports(kind), self._context.transport
         self._awaited_kind = kind
         states.awaited = states.running - reports.keys() - states.lost.keys()
+        states.awaited.intersection_update(hosts or self.hosts)
         if not self.wait_until(lambda: not states.awaited or (need_all and states.lost), seconds):
             is_one_step = not transport.has_pipes and transport.sends_commands
             starter = transport.program if states.is_starting and is_one_step else None
@@ -279,10 +285,13 @@ class AgentGroup:
 
     def _send_spec(self) -> None:
         context, spec = self._context, self._spec
-        for_others = spec if context.transport.sends_commands else spec.without_commands()
+        services = expand_hostlist(spec.service.hosts) if spec.service else []
+        specs = {host: spec.as_seen_by_service(rank) for rank, host in enumerate(services)}
         for node_rank, host in enumerate(expand_hostlist(spec.hosts)):
-            is_own = host == context.job.node_name
-            self.send(host, (spec if is_own else for_others).replace(node_rank=node_rank))
+            specs[host] = spec.replace(node_rank=node_rank)
+        for host, own in specs.items():
+            has_them = not context.transport.sends_commands and host != context.job.node_name
+            self.send(host, own.without_commands() if has_them else own)
 
     def _sweep(self) -> None:
         """End the processes of agents that were killed, by starting new agents there."""
@@ -315,8 +324,10 @@ class AgentGroup:
             states.on_transport_ended(event.process.hosts, reason)
 
     def _on_message(self, host: str, message: Message) -> None:
-        is_progress = isinstance(message, Output) and self._spec.output.progress is None
-        if is_progress or isinstance(message, protocol.Activity):
+        is_all_progress = self._spec.output.progress is None and self._spec.service is None
+        if isinstance(
+            message, (protocol.Activity, Output) if is_all_progress else protocol.Activity
+        ):
             self.last_output_at = self.clock.now
         if isinstance(message, Output) and self._on_output:
             self._on_output(host, message)

@@ -11,10 +11,11 @@ from functools import cached_property, partial
 from itertools import accumulate
 
 from ...diagnosis import blame, losses
-from ...diagnosis.endings import describe_endings, doubt_about_saving
+from ...diagnosis.endings import are_all_done, describe_endings, doubt_about_saving
 from ...diagnosis.evidence import Evidence, Failure, ProcessExit, Verdict
 from ...diagnosis.folding import fold
 from ...diagnosis.progress import Limits, Progress, next_deadline, with_all_started, with_exit
+from ...diagnosis.service_blame import diagnose_with_service
 from ...rendezvous.frameworks import FRAMEWORKS, Peer
 from ...system.log import report, warn
 from ...system.record import Record
@@ -59,13 +60,13 @@ class RunningAttempt:
         self._context, self._spec, self._layout = context, spec, layout
         self._supervision, self._number = supervision, number
         self._requeue = supervision.requeue
-        self._agents = AgentGroup(context, spec, layout.hosts, supervision.on_output)
+        self._agents = AgentGroup(context, spec, layout.all_hosts, supervision.on_output)
         self._agents.after_poll = self._after_poll
         self._inspection = Inspection(self._agents)
         self._stopped_at, self._is_quiet, self._is_out_of_time = math.inf, True, False
         self._began = time.monotonic()
         has_peers = context.job.scheduler != "local" and sum(layout.slots) > 1
-        self._progress = Progress(started_at=0, has_peers=has_peers)
+        self._progress = Progress(started_at=0, has_peers=has_peers or bool(spec.service))
         self._warnings = Warnings(
             context, self._agents, supervision.limits, self._requeue, spec.grace, self._draft
         )
@@ -77,7 +78,8 @@ class RunningAttempt:
         limit_reached = None
         with self._agents as agents:
             if agents.start(lambda: self._context.start_timeout):
-                if self._start_ranks():
+                limit_reached = self._start_service()
+                if not limit_reached and self._start_ranks():
                     limit_reached = self._watch()
                     self._take_evidence(limit_reached)
                 self._linger()
@@ -105,12 +107,34 @@ class RunningAttempt:
         elif number and (doubt := doubt_about_saving(agents.exits, self._process_count, number)):
             warn(doubt)
 
+    def _start_service(self) -> Verdict | None:
+        if self._spec.service is None:
+            return None
+
+        from .service import start_service  # Most launches have none.
+
+        return start_service(
+            self._agents, self._spec.service, self._seconds_to_start, self._is_over
+        )
+
+    def _is_over(self) -> bool:
+        """Say whether the ranks will never start. Only a service can exit before they do."""
+        agents = self._agents
+        return bool(
+            agents.has_lost_a_node or agents.interruption or self._requeue.signal or agents.exits
+        )
+
+    @property
+    def _seconds_to_start(self) -> float:
+        container = self._spec.container
+        return self._context.start_timeout + (container.pull_timeout if container else 0)
+
     def _start_ranks(self) -> bool:
         """Wait until all nodes are ready, and tell them to start. Say whether it came to that."""
-        agents, container = self._agents, self._spec.container
-        seconds = self._context.start_timeout + (container.pull_timeout if container else 0)
-        ready = agents.gather(Ready, seconds)
-        if agents.has_lost_a_node or agents.interruption or self._requeue.signal:
+        agents = self._agents
+        is_hopeless = self._spec.service and self._is_over()
+        ready = {} if is_hopeless else agents.gather(Ready, self._seconds_to_start)
+        if self._is_over():
             return False
         peers = [
             Peer(host, slots, endpoint.address, endpoint.port)
@@ -119,7 +143,9 @@ class RunningAttempt:
         ]
         head = ready[agents.hosts[0]]
         assert head.endpoint is not None
-        agents.broadcast(Start(head.endpoint, peers if len(peers) == len(agents.hosts) else ()))
+        agents.broadcast(
+            Start(head.endpoint, peers if len(peers) == len(self._layout.nodes) else ())
+        )
         self._has_started = True
         self._supervision.on_start(head.presets)
         if self._supervision.stdin:
@@ -140,7 +166,7 @@ class RunningAttempt:
                 self._warnings.on_exit(exit)
             seen = len(agents.exits)
             if self._progress.exited >= self._process_count:
-                are_done = all(not exit.status and not exit.was_stopped for exit in agents.exits)
+                are_done = are_all_done(agents.exits)
                 self._has_succeeded = are_done and not agents.has_lost_a_node
                 return None
             # The signal that has warned the ranks may also have killed the reader of our output.
@@ -175,7 +201,7 @@ class RunningAttempt:
         if any(loss.is_at_start for loss in agents.lost.values()):
             # If the others cannot start either, the fault is not the first node's.
             agents.wait_until(lambda: not agents.are_at_work, SAME_FAULT_SECONDS)
-        elif self._has_succeeded:
+        elif self._has_succeeded and not self._spec.service:
             agents.wait_until(lambda: not agents.are_at_work, _DAEMONS_SECONDS)
         self._print_warnings()
 
@@ -218,10 +244,13 @@ class RunningAttempt:
             return losses.at_time_limit(verdict, advice.more_time) if is_late else verdict
         if self._has_succeeded:  # Trouble with the clean-up must not make the work run again.
             return agents.lost_output
+        if limit_reached and limit_reached.outcome == "not-started":
+            return limit_reached
+        counts = self._supervision.count_ranks(self._layout)
         evidence = Evidence(
             exits=agents.exits,
             losses=agents.lost,
-            counts=dict(zip(agents.hosts, self._supervision.count_ranks(self._layout))),
+            counts=dict.fromkeys(agents.hosts, 0) | dict(zip(agents.hosts, counts)),
             states=self._inspection.states(self._stopped_at),
             stopped_at=self._stopped_at,
             limit_reached=limit_reached,
@@ -229,6 +258,8 @@ class RunningAttempt:
             is_quiet=self._is_quiet,
         )
         unexplained = Verdict("failed", Failure("the agents ended without reporting every rank", 1))
+        if self._spec.service:
+            return diagnose_with_service(evidence, self._has_started) or unexplained
         return blame.diagnose(evidence) or unexplained
 
     def _endings(self) -> str:

@@ -14,7 +14,7 @@ from ...system import settings
 from ...system.log import inform, report, warn
 from ...system.record import Record
 from ..options import Command
-from ..protocol import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks
+from ..protocol import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks, Service
 from ..results import Attempt, RunResult
 from . import summary
 from .agent_group import OutputHandler
@@ -48,6 +48,8 @@ class RunPlan(Record):
     check: bool  # Whether the doctor goes first.
     check_commands: list[str]
     quiet: bool
+    service: Service | None = None
+    service_nodes: int | None = None
     watches_for_launchers: bool = False
 
     @property
@@ -75,7 +77,13 @@ class RunPlan(Record):
         ranks = RunRanks(self.framework, number, self.retry.tries - 1, self.watches_for_launchers)
         task = RunMpi(self.mpirun) if self.mpirun else ranks
         command = self.command.with_variables({settings.ATTEMPT: str(number)})
-        return make_spec(context, task, command, layout.nodes, output, self.stdin)
+        spec = make_spec(context, task, command, layout.nodes, output, self.stdin)
+        if self.service is None:
+            return spec
+
+        from .service import for_attempt  # Most launches have none.
+
+        return spec.replace(service=for_attempt(context, self.service, layout))
 
 
 class Attempts:
@@ -121,6 +129,9 @@ class Attempts:
         if host := self._host_to_replace():
             self._layout = use_spare(self._layout, host)
         spec = self._plan.spec(self._context, self._layout, number)
+        if spec.service and not self._plan.quiet:
+            hosts = summary.describe_hosts([node.name for node in self._layout.service_nodes])
+            inform(f"starting {spec.service.title} on {hosts}")
         ended = RunningAttempt(self._context, spec, self._layout, supervision, number).run()
         self._attempts = acquit_repeats([*self._attempts, ended])
         ended = self._attempts[-1]
@@ -148,7 +159,7 @@ class Attempts:
         return RunResult(last.status, last.outcome, last.failure, tuple(suspects), tuple(attempts))
 
     def _announce(self, presets: Sequence[str]) -> None:
-        if not self._has_announced:
+        if not self._has_announced and not (self._plan.service and self._plan.service.name):
             self._has_announced = True
             counts, starter = self._plan.counts(self._layout), self._plan.starter
             line = summary.describe_launch(self._layout.hosts, sum(counts), starter, presets)
@@ -183,10 +194,10 @@ def acquit_repeats(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def use_spare(layout: Layout, host: str) -> Layout:
     """Replace the host with a spare, and tell the user."""
-    index = layout.hosts.index(host)
+    index = layout.all_hosts.index(host)
     new = layout.with_spare_for(host)
-    spare = new.nodes[index]
+    spare = new.all_nodes[index]
     report(f"{spare.name} replaces {host}")
-    if spare.slots != layout.nodes[index].slots:
+    if spare.slots != layout.all_nodes[index].slots:
         warn(f"{spare.name} has only {spare.slots} slot(s), so there are fewer ranks now")
     return new

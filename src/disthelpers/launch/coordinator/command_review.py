@@ -35,7 +35,9 @@ def review_command(
     ):
         warn(text)
     is_unknown = found is None and not FRAMEWORKS[plan.framework].launchers
-    return plan.replace(watches_for_launchers=is_unknown and sum(layout.slots) > 1)
+    return plan.replace(
+        watches_for_launchers=is_unknown and sum(layout.slots) > 1 and not plan.service
+    )
 
 
 def _gpu_warnings(context: LaunchContext, plan: RunPlan, layout: Layout) -> Iterator[str]:

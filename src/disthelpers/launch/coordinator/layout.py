@@ -26,6 +26,7 @@ class Layout(Record):
 
     nodes: tuple[Node, ...]
     spares: tuple[Node, ...] = ()
+    service_nodes: tuple[Node, ...] = ()  # Only the first of them may also have ranks.
 
     @property
     def hosts(self) -> list[str]:
@@ -35,22 +36,38 @@ class Layout(Record):
     def slots(self) -> list[int]:
         return [node.slots or 1 for node in self.nodes]
 
+    @property
+    def all_nodes(self) -> list[Node]:
+        """The nodes with ranks, and then those with only a service."""
+        return list({node.name: node for node in (*self.nodes, *self.service_nodes)}.values())
+
+    @property
+    def all_hosts(self) -> list[str]:
+        return [node.name for node in self.all_nodes]
+
     def with_spare_for(self, host: str) -> Layout:
         """Put a spare in the host's place, so that the other nodes keep their ranks.
 
         It is the smallest spare that has enough slots, or else the largest.
         """
-        index = self.hosts.index(host)
-        wanted = self.slots[index]
+        wanted = self.all_nodes[self.all_hosts.index(host)].slots or 1
 
         def misfit(spare: Node) -> tuple[bool, int]:
             surplus = (spare.slots or 1) - wanted
             return surplus < 0, abs(surplus)
 
         chosen = min(self.spares, key=misfit)
-        nodes = list(self.nodes)
-        nodes[index] = chosen.replace(slots=min(wanted, chosen.slots or 1))
-        return Layout(tuple(nodes), tuple(spare for spare in self.spares if spare is not chosen))
+
+        def replaced(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+            return tuple(
+                chosen.replace(slots=min(it.slots or 1, chosen.slots or 1))
+                if it.name == host
+                else it
+                for it in nodes
+            )
+
+        spares = tuple(spare for spare in self.spares if spare is not chosen)
+        return Layout(replaced(self.nodes), spares, replaced(self.service_nodes))
 
 
 def plan_layout(job: Job, placement: Placement) -> Layout:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ...hostlists import compress_hostlist
 from ...job import Node
@@ -30,18 +31,13 @@ def make_spec(
 ) -> LaunchSpec:
     clean_up = _clean_up_seconds(command, context.scheduler)
     grace, grace_after_cancel = _grace(command, context.scheduler.kill_wait(), clean_up)
-    cpus = context.scheduler.cpus_by_host()
     return LaunchSpec(
         id=os.urandom(8).hex(),
         job_id=context.job.job_id,
         task=task,
         command=command.words,
         directory=command.directory,
-        hosts=compress_hostlist(node.name for node in nodes),
-        slots=compress_counts(node.slots for node in nodes),
-        gpus=compress_counts(node.gpus or 0 for node in nodes),
-        cpus=compress_counts(cpus.get(node.name, 0) for node in nodes),
-        first_hosts=[node.name for node in nodes[:2]],
+        **describe_nodes(context, nodes),
         default_variables={
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
@@ -58,6 +54,18 @@ def make_spec(
         stdin=stdin,
         binding=command.binding,
     )
+
+
+def describe_nodes(context: LaunchContext, nodes: Sequence[Node]) -> dict[str, Any]:
+    """Return the values of `NODE_FIELDS`."""
+    cpus = context.scheduler.cpus_by_host()
+    return {
+        "hosts": compress_hostlist(node.name for node in nodes),
+        "slots": compress_counts(node.slots for node in nodes),
+        "gpus": compress_counts(node.gpus or 0 for node in nodes),
+        "cpus": compress_counts(cpus.get(node.name, 0) for node in nodes),
+        "first_hosts": [node.name for node in nodes[:2]],
+    }
 
 
 def fabric_variables(

@@ -41,12 +41,13 @@ def print_exclusion(context: LaunchContext, hosts: Sequence[str]) -> None:
 
 def describe_launch(hosts: Sequence[str], ranks: int, starter: str, presets: Sequence[str]) -> str:
     """Return the one line that says what a launch starts."""
-    hostlist = compress_hostlist(hosts)
-    where = f" ({hostlist})" if len(hostlist) <= _LONGEST_HOSTLIST else ""
-    return (
-        f"starting {_counted(ranks, 'rank')} on {_counted(len(hosts), 'node')}"
-        f"{where} {starter}, fabric {'+'.join(presets) or 'none'}"
-    )
+    where, fabric = describe_hosts(hosts), "+".join(presets) or "none"
+    return f"starting {_counted(ranks, 'rank')} on {where} {starter}, fabric {fabric}"
+
+
+def describe_hosts(hosts: Sequence[str]) -> str:
+    hostlist, count = compress_hostlist(hosts), _counted(len(hosts), "node")
+    return f"{count} ({hostlist})" if len(hostlist) <= _LONGEST_HOSTLIST else count
 
 
 def _counted(count: int, noun: str) -> str:

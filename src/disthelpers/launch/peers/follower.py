@@ -31,6 +31,8 @@ _CLEAN_UP_SECONDS = 30  # For the agent to finish, beyond the grace.
 # Of what the head may say, only these reach the agent. None can make it run anything.
 _ORDERS = (
     protocol.Start,
+    protocol.StartService,
+    protocol.ServiceReady,
     protocol.Stop,
     protocol.SendSignal,
     protocol.Inspect,
@@ -162,12 +164,17 @@ class Follower:
         if not re.fullmatch("[0-9a-f]{16}", theirs.id):
             raise protocol.ProtocolError("the head has sent a malformed id")
         own = self._make_spec(theirs)
-        names = ("id", "hosts", "slots", "gpus", "cpus", "first_hosts", "node_rank")
+        names = ("id", "node_rank", *protocol.NODE_FIELDS)
         output = own.output.replace(
             activity_interval=theirs.output.activity_interval, progress=theirs.output.progress
         )
         own = own.replace(output=output, **{name: getattr(theirs, name) for name in names})
-        return own.replace(task=theirs.task) if isinstance(theirs.task, protocol.Sweep) else own
+        if own.service and theirs.service:
+            settled = (*protocol.NODE_FIELDS, "peers", "ports", "secret")
+            values = {name: getattr(theirs.service, name) for name in settled}
+            own = own.replace(service=own.service.replace(**values))
+        is_a_part = isinstance(theirs.task, (protocol.Sweep, protocol.RunService))
+        return own.replace(task=theirs.task) if is_a_part else own
 
     def _pass_up(self, link: CoordinatorLink, event: Received) -> None:
         message, console = event.message, self._context.console

@@ -1,0 +1,172 @@
+"""The services that `dist_run` knows by name: what each node runs for Ray, and for Dask."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from ..errors import DistHelpersError
+from ..rendezvous.frameworks import host_and_port
+from ..system.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..system.literals import ServiceName
+
+_OBJECT_STORE_SHARE = 0.3  # Ray's own default, which it would take of the whole machine.
+_OPENSSL_SECONDS = 60
+
+
+class ServiceNode(Record):
+    """What a service's commands and variables are made from."""
+
+    python: str
+    head: str  # The address of the service's first node.
+    port: int  # It is free on the head.
+    count: int  # Of the service's nodes.
+    workers: int  # The slots of all of them.
+    is_head: bool
+    address: str
+    spare_port: int
+    slots: int
+    cpus: int
+    gpus: int
+    memory: int | None  # The job's limit on this node, in bytes.
+    directory: str  # Private, and removed afterwards.
+    short_directory: str  # Likewise, but for sockets. Its path is the same on all nodes.
+    secret: str
+    secret_file: str
+
+
+class KnownService(Record):
+    commands: Callable[[ServiceNode], Iterator[list[str]]]
+    variables: Callable[[ServiceNode], dict[str, str]]  # For those and for the user's command.
+    defaults: dict[str, str]  # Likewise, unless the user has set them.
+    wait_for_nodes: Callable[[ServiceNode], list[str]]  # It exits once all of them have joined.
+    make_secret: Callable[[], str]
+    is_shown: bool
+    needs_its_head: bool  # Its other processes give up unless the head's port is already open.
+
+
+def python_of(command: Sequence[str]) -> str:
+    """Return the Python that has the service, given the user's command."""
+    return command[0] if os.path.basename(command[0]).startswith("python") else "python3"
+
+
+def _ray_commands(node: ServiceNode) -> Iterator[list[str]]:
+    options: dict[str, object] = {
+        "node-ip-address": node.address,
+        "num-cpus": node.cpus,
+        "num-gpus": node.gpus,
+        # These are fixed by default, so that two jobs on one node would collide.
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+        "dashboard-agent-listen-port": 0,
+        "ray-client-server-port": node.spare_port,
+    }
+    if node.memory:
+        options["object-store-memory"] = store = int(_OBJECT_STORE_SHARE * node.memory)
+        options["memory"] = node.memory - store
+    if node.is_head:
+        options |= {"port": node.port, "temp-dir": node.short_directory, "include-dashboard": False}
+    else:
+        options["address"] = host_and_port(node.head, node.port)
+    start = [node.python, "-m", "ray.scripts.scripts", "start", "--block"]
+    yield [*start, *(["--head"] if node.is_head else []), *_as_words(options)]
+
+
+def _ray_variables(node: ServiceNode) -> dict[str, str]:
+    return {
+        "RAY_ADDRESS": host_and_port(node.head, node.port),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": node.secret,
+        "RAY_object_spilling_directory": f"{node.directory}/spilled",
+    }
+
+
+def _wait_for_ray(node: ServiceNode) -> list[str]:
+    program = f"""import ray, time
+ray.init(logging_level="error")
+while (joined := sum(node["Alive"] for node in ray.nodes())) < {node.count}:
+    print(joined, "of {node.count} nodes have joined")
+    time.sleep(0.2)"""
+    return [node.python, "-c", program]
+
+
+def _dask_commands(node: ServiceNode) -> Iterator[list[str]]:
+    dask = [node.python, "-m", "dask"]
+    # Its HTTP server has no authentication, and cannot be turned off.
+    both = [f"--host={node.address}", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+    if node.is_head:
+        yield [*dask, "scheduler", "--protocol=tls", f"--port={node.port}", *both]
+    threads = max(1, node.cpus // node.slots)
+    options: dict[str, object] = {"nthreads": threads, "local-directory": node.directory}
+    if node.memory:
+        options["memory-limit"] = node.memory // node.slots
+    if share := node.gpus // node.slots:
+        options["resources"] = f"GPU={share}"
+    for slot in range(node.slots):
+        worker = [*dask, "worker", *both, *_as_words(options)]
+        yield [*_with_gpus(slot * share, share, node.gpus), *worker] if share else worker
+
+
+def _with_gpus(first: int, count: int, total: int) -> list[str]:
+    """Return words that show a command only some GPUs. A container may have renumbered them."""
+    visible = "${CUDA_VISIBLE_DEVICES:-" + ",".join(map(str, range(total))) + "}"
+    chosen = f"$(echo {visible} | cut -d, -f{first + 1}-{first + count})"
+    return ["sh", "-c", f'CUDA_VISIBLE_DEVICES={chosen} exec "$@"', "sh"]
+
+
+def _dask_variables(node: ServiceNode) -> dict[str, str]:
+    names = ("CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT")
+    return {
+        "DASK_SCHEDULER_ADDRESS": f"tls://{host_and_port(node.head, node.port)}",
+        "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True",
+        **{f"DASK_DISTRIBUTED__COMM__TLS__{name}": node.secret_file for name in names},
+    }
+
+
+def _wait_for_dask(node: ServiceNode) -> list[str]:
+    program = (
+        f"import distributed\nwith distributed.Client() as it: it.wait_for_workers({node.workers})"
+    )
+    return [node.python, "-c", program]
+
+
+def _new_certificate() -> str:
+    """Return a private key and its self-signed certificate."""
+    from ..job.schedulers.programs import ask
+
+    command = "openssl req -x509 -subj /CN=disthelpers -days 365 -nodes -keyout /dev/stdout"
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+    try:
+        return ask(f"{command} {key}".split(), _OPENSSL_SECONDS) + "\n"
+    except DistHelpersError as error:
+        raise DistHelpersError(f"Dask needs a certificate to keep strangers out: {error}") from None
+
+
+def _as_words(options: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+SERVICES: dict[ServiceName, KnownService] = {
+    # Ray sends its workers' output to the driver. Its own is advice to run `ray stop`.
+    "ray": KnownService(
+        _ray_commands,
+        _ray_variables,
+        {"RAY_USAGE_STATS_ENABLED": "0"},
+        _wait_for_ray,
+        lambda: os.urandom(32).hex(),
+        is_shown=False,
+        needs_its_head=True,
+    ),
+    "dask": KnownService(
+        _dask_commands,
+        _dask_variables,
+        {"DASK_LOGGING__DISTRIBUTED": "warning"},
+        _wait_for_dask,
+        _new_certificate,
+        is_shown=True,
+        needs_its_head=False,
+    ),
+}
