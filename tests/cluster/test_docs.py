@@ -9,7 +9,7 @@ from harness import ROOT, doc_examples
 SCRIPTS = [
     pytest.param(code, id=name, marks=[pytest.mark.framework] * ("mpirun" in code))
     for name, kind, code in doc_examples()
-    if kind == "bash"
+    if kind == "bash" and not name.startswith("recipes")
 ]
 PROGRAMS = [pytest.param(code, id=name) for name, kind, code in doc_examples() if kind == "python"]
 

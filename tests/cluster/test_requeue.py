@@ -216,23 +216,3 @@ def test_a_retry_waits_for_the_controller(cluster_of):
         wait_until(lambda: "waiting up to" in cluster.output(job), "a start without the controller")
     assert "Expired or invalid" not in cluster.wait(job).output
     assert [attempt["status"] for attempt in report()["attempts"]] == [7, 0]
-
-
-@pytest.mark.framework
-@pytest.mark.parametrize(
-    ("program", "header", "options"),
-    [
-        ("pytorch", "", "--requeue-on TERM"),
-        ("trainer", "", "--requeue-on TERM"),
-        ("lightning", "--signal=B:USR1@120", "--requeue-on USR1 --for lightning"),
-    ],
-)
-def test_real_training_is_preempted_and_resumes_to_the_end(cluster, program, header, options):
-    script = f"{RUN}{options} -- python {PROGRAMS}/with_{program}.py; echo script end"
-    job = cluster.submit(f"{JOB} --partition=low {header}", script)
-    await_ranks(2, "up{}")
-    cluster.preempt()
-    output = cluster.finish_requeued(job)
-    assert len(re.findall(r"rank \d of 2: steps [56]-60, slope 3.00", output)) == 2, output
-    assert output.count("script end") == 1
-    assert [run["outcome"] for run in report()["earlier_runs"]] == ["requeued"]

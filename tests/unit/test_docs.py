@@ -13,7 +13,7 @@ def blocks(wanted):
 
 def test_every_block_is_of_a_kind_that_some_test_runs():
     for name, kind, code in doc_examples():
-        assert kind in ("console", "pycon", "python", "sh", "text") or "#SBATCH" in code, name
+        assert kind in ("console", "pycon", "python", "sh", "text") or code[:2] == "#!", name
 
 
 @pytest.mark.parametrize("code", blocks("console"))
@@ -35,5 +35,9 @@ def test_python_transcripts(code):
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w-]", "", it.lower().replace(" ", "-")) for it in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {name}#{anchor}"

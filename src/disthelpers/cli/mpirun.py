@@ -1,6 +1,6 @@
 """Run an MPI program with one rank for each slot of the job, or of this machine, without ssh.
 
-It takes Open MPI, MPICH, MVAPICH and Intel MPI. The status is mpirun's.
+It takes Open MPI, MPICH, MVAPICH and Intel MPI.
 
 example:
   disthelpers mpirun --mpirun-arg=--tag-output -- python train.py

@@ -16,8 +16,8 @@ from .variables import Environment
 def current_job(env: Mapping[str, str] | None = None) -> Job:
     """Describe the job that this process runs in, or this machine alone outside any job.
 
-    In a task it reads only the environment. Outside one it asks the scheduler for what the
-    environment lacks.
+    A task asks no central scheduler, so any number may call this at once. Outside a task, it asks
+    the scheduler for what the environment lacks.
 
     Args:
         env: The variables to read, in place of ``os.environ``.
