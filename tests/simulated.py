@@ -22,7 +22,7 @@ from disthelpers.diagnosis.evidence import Process, ProcessExit
 from disthelpers.doctor.facts import Facts
 from disthelpers.job import schedulers
 from disthelpers.job.model import with_nodes
-from disthelpers.launch import protocol, transports
+from disthelpers.launch import frames, protocol, transports
 from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.connection import Connection, new_scratch
 from disthelpers.launch.handshake import SECRET_VARIABLE
@@ -114,9 +114,9 @@ def agents(hostlist, *agent_command):
             host, connection = key.data
             for message in connection.receive():
                 task = getattr(message, "task", task)
-                frames = b"".join(map(protocol.encode, answers(host, hosts, task, message)))
-                traffic += len(protocol.encode(message)) + len(frames)
-                connection.flush(frames)
+                reply = b"".join(map(frames.encode, answers(host, hosts, task, message)))
+                traffic += len(frames.encode(message)) + len(reply)
+                connection.flush(reply)
             if connection.has_ended:
                 selector.unregister(key.fileobj)
     Path("traffic").write_text(str(traffic))

@@ -17,7 +17,8 @@ from .job.discovery import (
 from .job.model import own_node, with_all_nodes, with_facts
 from .job.schedulers import Scheduler, find_scheduler
 from .rendezvous.context import check_layout, find_context
-from .rendezvous.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, RankContext, choose_framework
+from .rendezvous.framework_choice import choose_framework
+from .rendezvous.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, RankContext
 from .rendezvous.head_variables import find_head
 from .rendezvous.rank_env import node_variables
 from .system import ownership

@@ -45,7 +45,10 @@ def test_the_ranks_get_the_callers_environment_and_words(ssh_hosts):
 
 
 def test_every_helper_and_a_login_script_that_prints(ssh_hosts):
-    (ssh_hosts.home / ".bashrc").write_text("echo Welcome; printf 'no newline'; echo Note >&2")
+    (ssh_hosts.home / ".bashrc").write_text(
+        """echo Welcome; printf 'no newline'; /old/conda/bin/python
+        echo 'git@example.org: Permission denied (publickey).' >&2"""
+    )
     script = """DISTHELPERS_HOSTS=node[1-2]:2,node3:1
         expand_hostlist; cat "$(write_hostfile -o hosts)"; dist_each --no-label hostname | sort
         dist_doctor >doctor; init_dist_env; echo $MASTER_ADDR $WORLD_SIZE"""

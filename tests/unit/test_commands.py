@@ -10,13 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disthelpers import InputError, Job, dist_run
-from disthelpers.rendezvous.frameworks import (
-    FRAMEWORKS,
-    RankContext,
-    choose_framework,
-    find_launcher,
-    script_to_run,
-)
+from disthelpers.rendezvous.framework_choice import choose_framework, script_to_run
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, RankContext, find_launcher
 
 WRAPPERS = [
     "env A=1",

@@ -8,7 +8,8 @@ from environments import BATCH, STEP, changed
 from harness import cli
 
 from disthelpers import Job, Node
-from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext, choose_framework
+from disthelpers.rendezvous.framework_choice import choose_framework
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext
 
 MASTER = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "20000"}
 ONE_TASK_EACH = changed(

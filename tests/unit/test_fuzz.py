@@ -31,7 +31,7 @@ from disthelpers.fabric.site_file import read_site_files
 from disthelpers.job.schedulers.slurm import scontrol
 from disthelpers.job.schedulers.slurm.variables import gpu_request
 from disthelpers.job.variables import compress_counts, parse_counts
-from disthelpers.launch import protocol
+from disthelpers.launch import frames, protocol
 from disthelpers.launch.lines import last_lines
 from disthelpers.rendezvous import wire
 
@@ -205,7 +205,7 @@ def test_container_options(text):
 @example(b'{"=":"Credit","size":4}', 0)
 def test_a_frame_is_one_message_and_leaves_the_next_intact(payload, kind):
     buffer = bytearray(len(payload).to_bytes(4, "big") + bytes([kind]) + payload)
-    if messages := accepted(protocol.decode, buffer + protocol.encode(protocol.Done())):
+    if messages := accepted(frames.decode, buffer + frames.encode(protocol.Done())):
         assert messages[1:] == [protocol.Done()]
         assert type(messages[0]).__name__.encode() in payload or messages[0].data == payload
 

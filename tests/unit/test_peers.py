@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from harness import BIN, ROOT, Background, await_ranks, cli, text_of, wait_until
+from harness import BIN, ROOT, Background, await_ranks, cli, in_shell, text_of, wait_until
 
 from disthelpers import get_unused_port
 
@@ -66,6 +66,44 @@ def test_a_killed_call_ends_the_others(peer, victim):
     calls[victim].wait(137)
     calls[1 - victim].wait(1)
     wait_until(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for (pid,) in pids), "the ranks")
+
+
+def test_a_cancel_between_two_attempts_ends_all(peer):
+    calls = [peer(n, "--retries=2", "--wait=2", "false", nnodes=2) for n in range(2)]
+    wait_until(lambda: "retrying" in calls[0].stderr, "the pause")
+    calls[1].send_signal(signal.SIGTERM)
+    for call in calls:
+        call.wait(143)
+
+
+@pytest.mark.parametrize("warned", [[1], [1, 0]])
+def test_a_warning_signal_on_any_node_reaches_each_rank_once(peer, warned):
+    rank = """trap 'echo >>got$RANK; set -- done' USR1; echo >up$RANK.1
+        until [ $# = 1 ]; do sleep 600 & wait; done; sleep 0.5"""
+    calls = [peer(n, "sh", "-c", rank, nnodes=2) for n in range(2)]
+    await_ranks(2)
+    for index in warned:
+        calls[index].send_signal(signal.SIGUSR1)
+    for call in calls:
+        call.wait()
+    assert [text_of(f"got{n}") for n in range(2)] == ["\n"] * 2
+
+
+def test_a_command_that_names_the_port_can_have_it(peer, port):
+    command = ["python", "-c", f"import socket; socket.create_server(('127.0.0.1', {port}))"]
+    head, other = peer(0, *command, nnodes=2), peer(1, "echo", str(port), nnodes=2)
+    assert "node rank 1 has another command line" in head.wait().stderr
+    other.wait()
+
+
+@pytest.mark.parametrize("line", ["NNODES=2 NODE_RANK=0", "NNODES=1:4 NODE_RANK=0 MASTER_ADDR=a"])
+def test_too_few_variables_leave_one_machine_and_a_warning(line):
+    done = in_shell("bash", f"{line}; init_node_info; unset MASTER_ADDR; dist_run true")
+    assert "but this launch uses one machine" in done.stderr
+
+
+def test_a_dry_run_shows_no_secret(peer):
+    assert "sesame" not in peer(1, "--dry-run", "true").wait().stdout
 
 
 def test_strangers_stay_out(peer, port):

@@ -15,7 +15,7 @@ from strategies import awkward_text
 from disthelpers import DistHelpersError
 from disthelpers.containers.request import Container, Mount
 from disthelpers.diagnosis.evidence import Process, ProcessExit
-from disthelpers.launch import handshake, protocol
+from disthelpers.launch import frames, handshake, protocol
 from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.coordinator.listener import Listener, listen_on_any
 from disthelpers.rendezvous.head import Endpoint
@@ -59,10 +59,10 @@ messages = st.one_of(
 
 @given(st.lists(messages, max_size=5), st.integers(1, 300))
 def test_messages_arrive_typed_and_whole_however_the_bytes_are_cut(sent, size):
-    data, buffer, received = b"".join(map(protocol.encode, sent)), bytearray(), []
+    data, buffer, received = b"".join(map(frames.encode, sent)), bytearray(), []
     for start in range(0, len(data), size):
         buffer += data[start : start + size]
-        received += protocol.decode(buffer)
+        received += frames.decode(buffer)
     assert (received, buffer) == (sent, b"")
 
 
@@ -71,13 +71,13 @@ def test_messages_arrive_typed_and_whole_however_the_bytes_are_cut(sent, size):
     [b"[]", b'{"=": "Mount", "source": "", "target": ""}', b'{"=": "Stop"}', b'{"=": "Popen"}'],
 )
 def test_what_is_no_message_is_refused(payload):
-    with pytest.raises(protocol.ProtocolError):
-        protocol.decode(bytearray(len(payload).to_bytes(4, "big") + b"\0" + payload))
+    with pytest.raises(frames.ProtocolError):
+        frames.decode(bytearray(len(payload).to_bytes(4, "big") + b"\0" + payload))
 
 
 def test_an_oversized_frame_is_refused_before_it_has_arrived():
-    with pytest.raises(protocol.ProtocolError):
-        protocol.decode(bytearray(b"\x7f\0\0\0\1"))
+    with pytest.raises(frames.ProtocolError):
+        frames.decode(bytearray(b"\x7f\0\0\0\1"))
 
 
 def test_every_message_is_described():
@@ -136,7 +136,7 @@ def test_strangers_get_nothing_and_keep_no_agent_out(listener):
 
         for _ in range(20):  # These say nothing, and are more than there is room for.
             stranger()
-        for junk in (b"GET / HTTP/1.0\r\n\r\n" * 10, protocol.encode(protocol.Hello("n1")) * 9):
+        for junk in (b"GET / HTTP/1.0\r\n\r\n" * 10, frames.encode(protocol.Hello("n1")) * 9):
             (end := stranger()).sendall(junk)
             assert len(everything_until_it_hangs_up(end)) <= 2 * handshake.SIZE
         (mirror := stranger()).sendall(handshake.new_challenge())

@@ -240,6 +240,7 @@ def parameters():
 GOOD = {
     "command": ["touch", "ran"],
     "count": 1,
+    "port": 1,
     "path": "file",
     "hosts": ["a"],
     "runtime": "docker",

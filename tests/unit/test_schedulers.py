@@ -232,7 +232,14 @@ def test_hosts_with_counts(slots):
     assert parse_hosts(",".join(entries), "") == parse_hosts(" ".join(entries), "") == slots
 
 
-@pytest.mark.parametrize("hosts", ["", "a:0", ":4", "a:b", "-oProxyCommand=x", "a;b", "a[1-"])
+def test_a_plain_host_is_ours_only_by_its_whole_name():
+    env = {"DISTHELPERS_HOSTS": "gpu1.elsewhere.org,gpu2"}
+    assert [job_on(name, env).node_name for name in ("gpu1", "gpu2.here.org")] == [None, "gpu2"]
+
+
+@pytest.mark.parametrize(
+    "hosts", ["", "ada@a", "a:0", ":4", "a:b", "-oProxyCommand=x", "a;b", "a[1-"]
+)
 def test_bad_hosts(hosts):
     with pytest.raises(InputError, match="`hosts` is "):
         dist_run(["true"], hosts=hosts)

@@ -80,6 +80,17 @@ def test_a_warning_signal_reaches_only_a_service_that_handles_it(trap):
     assert Path("warned").exists() == bool(trap)
 
 
+def test_a_warning_signal_before_the_ranks_start_is_reported():
+    words = ["--service=echo >up; sleep 600", "--ready-cmd=test -e go", "true"]
+    launch = Background([BIN / "disthelpers", "run", *words])
+    wait_for_line("up")
+    launch.send_signal(signal.SIGUSR1)
+    Path("go").touch()
+    stderr = launch.wait().stderr
+    assert "before the ranks had started" in stderr
+    assert "if they only saved" not in stderr
+
+
 def test_among_peers():
     place = ["--nnodes=2", "--master-addr=localhost", f"--master-port={get_unused_port()}"]
     calls = [

@@ -8,7 +8,7 @@ import argparse
 import os
 
 from ..dist_env import dist_env_changes
-from ..rendezvous.frameworks import choose_framework
+from ..rendezvous.framework_choice import choose_framework
 from .arguments import add_framework
 from .variable_formats import FORMATS, add_format
 

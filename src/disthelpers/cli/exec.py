@@ -11,7 +11,8 @@ import signal
 from ..dist_env import dist_env_changes
 from ..errors import StartError
 from ..job import Job
-from ..rendezvous.frameworks import FRAMEWORKS, choose_framework, find_launcher, misplaced_launcher
+from ..rendezvous.framework_choice import choose_framework, misplaced_launcher
+from ..rendezvous.frameworks import FRAMEWORKS, find_launcher
 from ..rendezvous.rank_env import check_binding, thread_count
 from ..system import ownership
 from ..system.log import warn

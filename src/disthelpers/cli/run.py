@@ -27,11 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_argument(
         "--show-ranks", type=numbers, metavar="N,N-N", help="show only these ranks' output"
     )
-    service = parser.add_argument_group("service")
+    service = parser.add_argument_group(
+        "service", "It is ready when its first node's port is open."
+    )
     add = service.add_argument
     add("--service", metavar="LINE", help="a shell line that serves the ranks on $SERVICE_PORT")
     add("--service-nodes", type=int, metavar="N", help="on the last N nodes (default: by rank 0)")
-    add("--ready-cmd", dest="ready_command", metavar="LINE", help="await this, and not the port")
+    add("--ready-cmd", dest="ready_command", metavar="LINE", help="await this shell line")
     add_duration(service, "--ready-timeout", "for the service to get ready (default: 30m)")
     add_command(parser)
 

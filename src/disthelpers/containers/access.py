@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ..fabric.config_files import configured_values
 from ..job.schedulers import find_scheduler
-from ..rendezvous.frameworks import TORCHRUN_VARIABLES
+from ..job.variables import TORCHRUN_VARIABLES
 from ..system import ownership
 from ..system.cpus import confining_cpus
 from ..system.gpu_devices import visible_gpus

@@ -27,7 +27,7 @@ def diagnose_with_service(evidence: Evidence, has_started: bool) -> Verdict | No
         host=exit.host,
         last_lines=tuple(exit.last_lines),
         cause="program",
-        advice="a service must stay in the foreground until it is stopped",
+        advice="a service must stay in the foreground, and the ranks must not shut it down",
     )
     return Verdict("failed", failure)
 

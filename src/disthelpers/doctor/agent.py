@@ -81,9 +81,7 @@ def _with_local_facts(facts: Facts, node: NodeContext, spec: LaunchSpec, task: E
     facts = with_settings(facts, node.job, node.env)
     missing = missing_files(spec.directory, task.programs, task.paths, spec.container, node.env)
     return facts.replace(
-        cpus=node.cpus
-        if node.cpus and not node.scheduler.own_cpus()
-        else usable_cpus(node.scheduler),
+        cpus=usable_cpus(node.scheduler, node.cpus),
         locked_memory=resource.getrlimit(resource.RLIMIT_MEMLOCK),
         is_root=os.geteuid() == 0,
         shared_memory=shared_memory(),

@@ -10,7 +10,7 @@ from ..launch.coordinator.layout import Layout
 from ..launch.options import Command
 from ..launch.protocol import Examine, LaunchSpec
 from ..launch.results import Failure, RunResult
-from ..rendezvous.frameworks import script_to_run
+from ..rendezvous.framework_choice import script_to_run
 from ..system.log import STDERR, report_failure, wants_colour
 from ..system.record import Record
 from .run import examination_spec, examine

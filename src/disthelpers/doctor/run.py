@@ -18,7 +18,7 @@ from ..launch.coordinator.planning import find_layout
 from ..launch.coordinator.spec import fabric_variables, make_spec
 from ..launch.options import AgentOptions, Command, parse_hosts, parse_place
 from ..launch.protocol import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
-from ..rendezvous.frameworks import script_to_run
+from ..rendezvous.framework_choice import script_to_run
 from ..system import arguments, network
 from ..system.clock import countdown
 from ..system.signals import signal_name
@@ -108,15 +108,14 @@ def _examine_with_peers(
     """Take our part where each node makes this call. The time-out begins when all have joined."""
     from ..launch.peers.follower import Follower  # Slow to import.
     from ..launch.peers.head import lead
-    from ..launch.peers.join import own_facts
+    from ..launch.peers.join import plan_joining
 
-    own = own_facts(
-        context, placement, f"the doctor{' with --bandwidth' if task.bandwidth else ''}"
-    )
+    work = "the doctor with --bandwidth" if task.bandwidth else "the doctor"
+    joining = plan_joining(context, placement, work)
     if context.job.node_rank:
         spec = examination_spec(context, task, command, nodes=())
-        return doctor_result_from_json(Follower(context, own, lambda _: spec).follow())
-    with lead(context, own) as launch:
+        return doctor_result_from_json(Follower(context, joining, lambda _: spec).follow())
+    with lead(context, joining) as launch:
         nodes = launch.context.job.nodes
         result = launch.result = examine(
             launch.context, nodes, task, command, context.start_timeout

@@ -70,9 +70,10 @@ def discover_allocation(scheduler: Scheduler) -> Job:
         evidence = f"{job.launcher} started this process as"
         if job.launcher == "external":
             evidence = "RANK and WORLD_SIZE say that this process is already"
+        other_way = "" if job.launcher == "dist_run" else ", or once on each node with --nnodes"
         raise InputError(
             f"{evidence} one of {job.world_size} ranks, and each would launch on all nodes; "
-            "call it once, from the job's script, or once on each node with --nnodes"
+            f"call it once, from the job's script{other_way}"
         )
     whole = find_scheduler(scheduler.whole_job_environment(), scheduler.timeout)
     return whole.describe(whole.identify(), hostname, need_counts=True)

@@ -9,6 +9,19 @@ from ..errors import DistHelpersError, InputError, quoted
 
 Environment = Mapping[str, str]
 
+# torchrun reads the default of each of its options from PET_<OPTION>.
+TORCHRUN_VARIABLES = (
+    "PET_NNODES",
+    "PET_NPROC_PER_NODE",
+    "PET_NODE_RANK",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+    "PET_RDZV_BACKEND",
+    "PET_RDZV_ENDPOINT",
+    "PET_RDZV_ID",
+    "PET_RDZV_CONF",
+)
+
 _MAX_COUNTS = 1_000_000  # As many as a hostlist may have hosts.
 _MAX_DIGITS = 10
 

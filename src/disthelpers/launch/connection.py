@@ -6,7 +6,8 @@ import os
 import threading
 from collections import deque
 
-from .protocol import Message, decode, encode
+from .frames import decode, encode
+from .protocol import Message
 
 
 def new_scratch(size: int) -> memoryview:

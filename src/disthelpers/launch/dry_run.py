@@ -123,7 +123,7 @@ def _in_container(
 def _changes(ours: Mapping[str, str], ranks: Mapping[str, str]) -> Iterator[str]:
     for name in sorted({*ours, *ranks}):
         is_loaded = ownership.scope_of(ranks, name) is not None
-        if name.startswith(ownership.MARKER_PREFIX):
+        if name.startswith(ownership.MARKER_PREFIX) or name == settings.SECRET:
             continue
         if name not in ranks:
             yield f"unset {name}"

@@ -11,7 +11,8 @@ from ..containers.request import DEFAULT_PULL_TIMEOUT
 from ..diagnosis.progress import Limits
 from ..errors import InputError
 from ..job import Node
-from ..rendezvous.frameworks import FRAMEWORKS, choose_framework
+from ..rendezvous.framework_choice import choose_framework
+from ..rendezvous.frameworks import FRAMEWORKS
 from ..rendezvous.rank_env import check_binding
 from ..retry import RetryPolicy
 from ..system import arguments

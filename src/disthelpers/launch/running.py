@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ..errors import DistHelpersError, InputError
 from ..job.model import with_all_nodes
-from ..rendezvous.frameworks import FRAMEWORKS
 from ..system.log import STDOUT, report_failure, warn
 from ..system.record import Record
 from .coordinator import summary
@@ -19,11 +18,12 @@ from .coordinator.layout import Layout, Placement
 from .coordinator.planning import find_layout
 from .coordinator.requeue import Requeue
 from .coordinator.stdin import standard_input
-from .protocol import Examine, LaunchSpec, Output, PeerFacts, RunRanks
+from .protocol import Examine, LaunchSpec, Output, RunRanks
 from .results import Failure, RunResult, run_result_from_json
 
 if TYPE_CHECKING:
     from .coordinator.report_file import ReportFile
+    from .peers.join import Joining
 
 _TERM_SECONDS = 10  # For the scheduler's SIGTERM to follow a requeue.
 
@@ -43,7 +43,7 @@ def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
         return _coordinate(context, call)
 
     from .peers.head import lead  # Slow to import.
-    from .peers.join import own_facts
+    from .peers.join import plan_joining
 
     plan = call.plan
     if plan.mpirun or plan.stdin:
@@ -54,14 +54,14 @@ def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
     work = f"ranks {plan.starter}"
     work += f" with {plan.service.title}" if plan.service else ""
     work += ", after a check" if plan.check else ""
-    own = own_facts(context, call.placement, work)
+    joining = plan_joining(context, call.placement, work, plan.command.words)
     if call.is_dry:  # As if all nodes were like this one.
-        job = with_all_nodes(context.job)
+        job, own = with_all_nodes(context.job), joining.own
         nodes = tuple(node.replace(slots=own.slots, gpus=own.gpus) for node in job.nodes)
         return _coordinate(context.replace(job=job.replace(nodes=nodes)), call)
     if context.job.node_rank:
-        return _follow(context, call, own)
-    with lead(context, own) as launch:
+        return _follow(context, call, joining)
+    with lead(context, joining) as launch:
         result = launch.result = _coordinate(launch.context, call)
     return result
 
@@ -81,7 +81,7 @@ def _coordinate(context: LaunchContext, call: RunCall) -> RunResult:
     return _conclude(context, result, call.requeue, report_file)
 
 
-def _follow(context: LaunchContext, call: RunCall, own: PeerFacts) -> RunResult:
+def _follow(context: LaunchContext, call: RunCall, joining: Joining) -> RunResult:
     from ..doctor.before_launch import check_spec  # Slow to import.
     from .peers.follower import Follower
 
@@ -94,7 +94,7 @@ def _follow(context: LaunchContext, call: RunCall, own: PeerFacts) -> RunResult:
         return plan.spec(context, nowhere, int(attempt))
 
     report_file = _open_report(call.report_path, context, plan)
-    follower = Follower(context, own, make_spec, call.captured.add if call.captured else None)
+    follower = Follower(context, joining, make_spec, call.captured.add if call.captured else None)
     result = run_result_from_json(follower.follow(plan.retry.longest_pause))
     if result.failure:
         summary.print_failure(result.failure)
@@ -105,7 +105,7 @@ def _follow(context: LaunchContext, call: RunCall, own: PeerFacts) -> RunResult:
 
 def _check_ranks(plan: RunPlan, layout: Layout) -> None:
     """Check that the ranks which the options name exist."""
-    count = len(layout.nodes) if FRAMEWORKS[plan.framework].per_node else sum(layout.slots)
+    count = sum(plan.process_counts(layout))
     if plan.stdin and (plan.stdin.rank or 0) >= count:
         raise InputError(f"`stdin` must be a rank below {count}, not {plan.stdin.rank}")
     if plan.output.ranks and min(plan.output.ranks) >= sum(layout.slots):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import DistHelpersError
 from ..rendezvous.frameworks import host_and_port
+from ..system.programs import ask
 from ..system.record import Record
 
 TYPE_CHECKING = False
@@ -100,7 +101,7 @@ def _dask_commands(node: ServiceNode) -> Iterator[list[str]]:
     if node.is_head:
         yield [*dask, "scheduler", "--protocol=tls", f"--port={node.port}", *both]
     threads = max(1, node.cpus // node.slots)
-    options: dict[str, object] = {"nthreads": threads, "local-directory": node.directory}
+    options: dict[str, object] = {"nthreads": threads}
     if node.memory:
         options["memory-limit"] = node.memory // node.slots
     if share := node.gpus // node.slots:
@@ -121,6 +122,7 @@ def _dask_variables(node: ServiceNode) -> dict[str, str]:
     names = ("CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT")
     return {
         "DASK_SCHEDULER_ADDRESS": f"tls://{host_and_port(node.head, node.port)}",
+        "DASK_TEMPORARY_DIRECTORY": node.directory,
         "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True",
         **{f"DASK_DISTRIBUTED__COMM__TLS__{name}": node.secret_file for name in names},
     }
@@ -135,8 +137,6 @@ def _wait_for_dask(node: ServiceNode) -> list[str]:
 
 def _new_certificate() -> str:
     """Return a private key and its self-signed certificate."""
-    from ..job.schedulers.programs import ask
-
     command = "openssl req -x509 -subj /CN=disthelpers -days 365 -nodes -keyout /dev/stdout"
     key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     try:

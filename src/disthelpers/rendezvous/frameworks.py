@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
 
 from ..job import Job, known_slots
+from ..job.variables import TORCHRUN_VARIABLES
 from ..system import ownership
-from ..system.arguments import check_choice
 from ..system.log import warn
 from ..system.ownership import Changes
 from ..system.record import Record
@@ -19,19 +18,6 @@ if TYPE_CHECKING:
     from .command_line import Call
 
 DEFAULT_FRAMEWORK: FrameworkName = "torch"
-
-# torchrun reads the default of each of its options from PET_<OPTION>.
-TORCHRUN_VARIABLES = (
-    "PET_NNODES",
-    "PET_NPROC_PER_NODE",
-    "PET_NODE_RANK",
-    "PET_MASTER_ADDR",
-    "PET_MASTER_PORT",
-    "PET_RDZV_BACKEND",
-    "PET_RDZV_ENDPOINT",
-    "PET_RDZV_ID",
-    "PET_RDZV_CONF",
-)
 
 
 class Peer(Record):
@@ -284,49 +270,3 @@ def find_launcher(
     names = {launcher: name for name, entry in FRAMEWORKS.items() for launcher in entry.launchers}
     call = CommandSearch(list(names), directory).find(command)
     return (names[call.launcher], call) if call else None
-
-
-def script_to_run(command: Sequence[str]) -> list[str]:
-    """Return the script, if any, of a command that starts with Python, a shell or a launcher."""
-    from .command_line import interpreted_script
-
-    found = find_launcher(command, directory=None)
-    call = found[1] if found else None
-    if call is None or call.index is None or call.offset is not None:
-        return interpreted_script(command)
-    before = command[: call.index + 1 - len(call.launcher.split())]
-    if len(before) > 1:  # A wrapper may change the directory.
-        return []
-    arguments = takewhile(lambda word: word not in ("-m", "--module"), call.arguments)
-    return [word for word in arguments if word.endswith(".py") and "=" not in word][:1]
-
-
-def misplaced_launcher(name: FrameworkName, ranks_on_node: int, ranks: int) -> str | None:
-    """Say what is wrong with starting this launcher as each of that many ranks, if anything is."""
-    if ranks_on_node > 1:
-        harm = "and all their workers would use the first GPU"
-    elif ranks > 1 and FRAMEWORKS[name].launcher_options:
-        harm = "and each would train alone"
-    else:
-        return None
-    return f"{name} once for each rank, {harm}; for one on each node, use --for {name}"
-
-
-def choose_framework(
-    name: FrameworkName | None, command: Sequence[str] = (), directory: str = "."
-) -> FrameworkName:
-    """Return the entry of `FRAMEWORKS` that serves this command. The user may have named one."""
-    if name is not None:
-        check_choice("framework", name, FRAMEWORKS)
-        if not FRAMEWORKS[name].launcher_options:
-            return name
-    found = find_launcher(command, directory) if command else None
-    if name is None:
-        return found[0] if found and found[1].is_sure else DEFAULT_FRAMEWORK
-    if found or not command:
-        return name if found else DEFAULT_FRAMEWORK
-
-    from .command_line import runs_python
-
-    # Without their launchers, Accelerate and DeepSpeed read PyTorch's variables.
-    return DEFAULT_FRAMEWORK if runs_python(command, directory) else name

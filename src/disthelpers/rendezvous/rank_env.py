@@ -20,6 +20,7 @@ from ..job.addresses import address_in_job
 from ..job.schedulers import Scheduler, TaskLayout
 from ..system import network, ownership, settings
 from ..system.arguments import check_choice
+from ..system.cpus import confining_cpus
 from ..system.log import warn
 from ..system.ownership import Changes
 from .frameworks import FRAMEWORKS
@@ -109,8 +110,7 @@ def thread_variables(
     ranks: int, env: Mapping[str, str], scheduler: Scheduler, at_most: int | None
 ) -> Changes:
     """Share this node's CPUs, or ``at_most`` that many, among the ranks. Warn if too few."""
-    cpus = usable_cpus(scheduler)
-    cpus = min(cpus, at_most or cpus)
+    cpus = usable_cpus(scheduler, at_most)
     if ranks > cpus:
         warn(f"{ranks} ranks share {cpus} CPU(s); {scheduler.advice.more_cpus}")
     return thread_count(env, max(1, min(cpus, len(os.sched_getaffinity(0))) // ranks))
@@ -135,10 +135,7 @@ def check_binding(binding: Binding, name: FrameworkName) -> Binding:
     return "cores" if binding == "gpu" and FRAMEWORKS[name].per_node else binding
 
 
-def usable_cpus(scheduler: Scheduler) -> int:
+def usable_cpus(scheduler: Scheduler, at_most: int | None) -> int:
     """Return how many CPUs the job may use here. Not every site confines it to them."""
-    allowed, allocated = len(os.sched_getaffinity(0)), scheduler.own_cpus()
-    if allocated is None:
-        return allowed
-    is_confined = allowed < (os.cpu_count() or 0)
-    return min(allocated, allowed) if is_confined else allocated
+    allocated = scheduler.own_cpus() or len(os.sched_getaffinity(0))
+    return min(allocated, len(confining_cpus() or ()) or allocated, at_most or allocated)

@@ -6,13 +6,13 @@ import os
 from functools import cached_property
 
 from ...errors import DistHelpersError, quoted
+from ...system.programs import ask
 from ...system.record import Record
 from ..model import Job, with_facts
 from ..slots import Counts
 from ..variables import Environment, first_set
 from .base import Advice
 from .listed import ListedScheduler, Listing, checked_id
-from .programs import ask
 
 
 class FluxNode(Record):

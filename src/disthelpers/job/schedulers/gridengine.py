@@ -6,11 +6,11 @@ import os
 import re
 
 from ...errors import DistHelpersError
+from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, optional_number
 from .base import Advice, Standing
 from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
-from .programs import ask
 
 _SECONDS_TO_REQUEUE = 60
 

@@ -49,7 +49,7 @@ class ListedScheduler(Scheduler):
 
     def describe(self, job: Job, hostname: str, *, need_counts: bool) -> Job:
         listing = self.listing
-        here = name_among(listing.hosts, hostname) or listing.own
+        here = self.name_of(hostname) or listing.own
         gpus = listing.gpus or self._gpus_as_here(len(listing.hosts), is_a_node=here is not None)
         slots = self.choose_slots(gpus)
         nodes = list(map(Node, listing.hosts, slots.values, gpus.values))
@@ -60,6 +60,10 @@ class ListedScheduler(Scheduler):
             node_name=(here, listing.source),
             world_size=(sum(known) if len(known) == len(nodes) else None, slots.source),
         )
+
+    def name_of(self, hostname: str) -> str | None:
+        """Return the listing's name for the host that we run on."""
+        return name_among(self.listing.hosts, hostname)
 
     def choose_slots(self, gpus: Counts) -> Counts:
         ranks = self.listing.ranks

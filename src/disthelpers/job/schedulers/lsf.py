@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
+from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, bad_variable, first_set
 from .base import Advice, Standing
 from .listed import ListedScheduler, Listing, add_up, checked_id
-from .programs import ask
 
 _SECONDS_TO_REQUEUE = 60
 

@@ -26,7 +26,10 @@ class Peers(Scheduler):
     transports = ("peers",)
     is_on_every_node = True
     advice = Advice(
-        unknown_nodes="this platform does not list its nodes; a launch gets to know them",
+        unknown_nodes=(
+            "this is one of several nodes, and nothing lists the others; only a launch gets to "
+            "know them. For this machine alone, set DISTHELPERS_SCHEDULER=local"
+        ),
         no_requeue="only the platform can start its nodes anew; use --retries, or its own policy",
     )
 

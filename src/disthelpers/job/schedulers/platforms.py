@@ -40,8 +40,11 @@ def find_place(env: Environment) -> Place:
 
 
 def is_one_of_several(env: Environment) -> bool:
+    """Say whether a platform or all three usual variables make this one of several nodes."""
     place = find_place(env)
-    return place.nodes is not None and place.rank is not None and place.nodes.text != "1"
+    if place.nodes is None or place.rank is None or not re.fullmatch("[0-9]+", place.nodes.text):
+        return False  # torchrun also takes a range, such as 1:4.
+    return place.nodes.text != "1" and (place.address is not None or place.nodes.source != "NNODES")
 
 
 def encode_options(*values: object) -> str:

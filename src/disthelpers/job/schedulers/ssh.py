@@ -41,6 +41,11 @@ class Ssh(ListedScheduler):
             gpus = Counts([count], source)
         return Listing(list(slots), HOSTS, own, ranks=list(slots.values()), gpus=gpus)
 
+    def name_of(self, hostname: str) -> str | None:
+        # A name that only starts with ours may be another site's host.
+        ours = (hostname, hostname.partition(".")[0])
+        return next((host for host in self.listing.hosts if host in ours), None)
+
     def choose_slots(self, gpus: Counts) -> Counts:
         """Return each host's count, even if that is 1, and where it has none its GPUs."""
         by_gpus, given = choose_slots(gpus), self.listing.ranks
@@ -58,6 +63,8 @@ def parse_hosts(text: str, source: str) -> dict[str, int]:
     slots: dict[str, int] = {}
     pieces = re.split(r":([0-9]{1,9})(?![^\s,])", text)  # Hostlists and counts, in turn.
     try:
+        if "@" in text:
+            raise InputError("put user names and ports in ~/.ssh/config")
         for hostlists, count in zip(pieces[::2], [*pieces[1::2], None]):
             # A count belongs to the last hostlist before it.
             start = max(

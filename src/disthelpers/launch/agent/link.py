@@ -15,6 +15,7 @@ from ...system.network import family_of
 from ...system.signals import start_thread
 from .. import handshake
 from ..connection import Connection, new_scratch
+from ..frames import encode
 from ..protocol import (
     CANNOT_CONNECT,
     HEARTBEATS,
@@ -26,7 +27,6 @@ from ..protocol import (
     Message,
     Output,
     PeerFacts,
-    encode,
 )
 
 _READ_SIZE = 2**14

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ...job import Job
-from ...rendezvous.frameworks import find_launcher, misplaced_launcher
+from ...rendezvous.framework_choice import misplaced_launcher
+from ...rendezvous.frameworks import find_launcher
 from ...system import procfs
 from ...system.log import warn
 from ...system.processes import own_descendants

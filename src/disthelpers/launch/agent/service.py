@@ -126,7 +126,6 @@ class _ServiceHere:
 
     def _describe(self, order: StartService) -> ServiceNode:
         own, workspace = self._node.own, self._workspace
-        cpus = rank_env.usable_cpus(self._node.scheduler)
         return ServiceNode(
             python=python_of(self._spec.command),
             head=order.address,
@@ -137,7 +136,7 @@ class _ServiceHere:
             address=self._address,
             spare_port=get_unused_port(),
             slots=own.slots or 1,
-            cpus=min(cpus, self._node.cpus or cpus),
+            cpus=rank_env.usable_cpus(self._node.scheduler, self._node.cpus),
             gpus=own.gpus or 0,
             memory=memory.memory_limit(),
             directory=workspace.directory,

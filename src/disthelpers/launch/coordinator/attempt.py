@@ -7,7 +7,7 @@ import signal
 import time
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 
 from ...diagnosis import blame, losses
@@ -16,13 +16,14 @@ from ...diagnosis.evidence import Evidence, Failure, ProcessExit, Verdict
 from ...diagnosis.folding import fold
 from ...diagnosis.progress import Limits, Progress, next_deadline, with_all_started, with_exit
 from ...diagnosis.service_blame import diagnose_with_service
-from ...rendezvous.frameworks import FRAMEWORKS, Peer
+from ...rendezvous.frameworks import Peer
 from ...system.log import report, warn
 from ...system.record import Record
 from ...system.signals import signal_name
-from ..protocol import LaunchSpec, Ready, RunRanks, Start, Started
+from ..protocol import LaunchSpec, Ready, Start, Started
 from ..results import Attempt, RankResult
-from .agent_group import SAME_FAULT_SECONDS, AgentGroup, OutputHandler
+from .agent_group import SAME_FAULT_SECONDS, AgentGroup
+from .agent_watch import OutputHandler
 from .context import LaunchContext
 from .inspection import Inspection
 from .layout import Layout
@@ -39,6 +40,7 @@ class Supervision(Record):
 
     limits: Limits
     count_ranks: Callable[[Layout], Sequence[int]]
+    count_processes: Callable[[Layout], Sequence[int]]
     requeue: Requeue
     stdin: InputSource | None
     on_output: OutputHandler | None
@@ -62,6 +64,8 @@ class RunningAttempt:
         self._requeue = supervision.requeue
         self._agents = AgentGroup(context, spec, layout.all_hosts, supervision.on_output)
         self._agents.after_poll = self._after_poll
+        self._process_counts = supervision.count_processes(layout)
+        self._process_count = sum(self._process_counts)
         self._inspection = Inspection(self._agents)
         self._stopped_at, self._is_quiet, self._is_out_of_time = math.inf, True, False
         self._began = time.monotonic()
@@ -95,7 +99,8 @@ class RunningAttempt:
             reasons = ((host, loss.reason) for host, loss in agents.lost.items())
             for reason, where in fold(reasons).items():
                 warn(f"{where}, after all ranks had succeeded: {reason}")
-            if agents.clock.now < self._warnings.time.saving_until:
+            is_saving = agents.clock.now < self._warnings.time.saving_until
+            if is_saving and agents.last_warning_at >= self._progress.started_at:
                 warn(
                     "the ranks exited after a warning signal; if they only saved, use --requeue-on"
                 )
@@ -147,6 +152,9 @@ class RunningAttempt:
             Start(head.endpoint, peers if len(peers) == len(self._layout.nodes) else ())
         )
         self._has_started = True
+        if agents.last_warning_at > -math.inf:
+            text = "a warning signal came before the ranks had started, so they did not get it"
+            self._context.console.call(partial(warn, text))
         self._supervision.on_start(head.presets)
         if self._supervision.stdin:
             agents.input = InputFeed(self._supervision.stdin, self._hosts_with_input())
@@ -266,19 +274,6 @@ class RunningAttempt:
         if not self._has_started:
             return "no rank had started"
         return describe_endings(self._agents.exits, self._process_count)
-
-    @cached_property
-    def _process_counts(self) -> list[int]:
-        """How many processes on each node must exit with 0 for the attempt to succeed."""
-        task = self._spec.task
-        if not isinstance(task, RunRanks):
-            return [1]  # mpirun speaks for its ranks.
-        slots = self._layout.slots
-        return [1] * len(slots) if FRAMEWORKS[task.framework].per_node else slots
-
-    @cached_property
-    def _process_count(self) -> int:
-        return sum(self._process_counts)
 
     def _hosts_with_input(self) -> Sequence[str]:
         hosts, options = self._agents.hosts, self._spec.stdin

@@ -17,7 +17,7 @@ from ..options import Command
 from ..protocol import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks, Service
 from ..results import Attempt, RunResult
 from . import summary
-from .agent_group import OutputHandler
+from .agent_watch import OutputHandler
 from .attempt import RunningAttempt, Supervision
 from .context import LaunchContext
 from .layout import Layout
@@ -68,6 +68,12 @@ class RunPlan(Record):
         has_one = framework.per_node and not framework.launchers
         return [1] * len(layout.nodes) if has_one else layout.slots
 
+    def process_counts(self, layout: Layout) -> list[int]:
+        """Return how many processes on each node must exit with 0 for an attempt to succeed."""
+        if self.mpirun:
+            return [1]  # It speaks for its ranks.
+        return [1] * len(layout.nodes) if FRAMEWORKS[self.framework].per_node else layout.slots
+
     def spec(self, context: LaunchContext, layout: Layout, number: int) -> LaunchSpec:
         """Return the spec of the attempt with that number."""
         output = self.output
@@ -107,6 +113,7 @@ class Attempts:
         supervision = Supervision(
             plan.limits,
             plan.counts,
+            plan.process_counts,
             self._requeue,
             stdin,
             on_output,
@@ -114,7 +121,8 @@ class Attempts:
             self._save_draft,
         )
         attempt = partial(self._attempt, supervision)
-        status = plan.retry.run(attempt, inbox, lambda: "the ranks failed", self._is_final)
+        what_failed = "the attempt failed" if plan.service else "the ranks failed"
+        status = plan.retry.run(attempt, inbox, lambda: what_failed, self._is_final)
         result = self._result(self._attempts)
         if inbox.stop_signal and status == 128 + inbox.stop_signal and not self._is_final():
             # The signal came between two attempts.

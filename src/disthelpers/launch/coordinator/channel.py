@@ -19,16 +19,8 @@ from ...system.limits import allow_descriptors
 from ...system.record import Record
 from .. import handshake
 from ..connection import Connection, new_scratch
-from ..protocol import (
-    Credit,
-    Heartbeat,
-    HeartbeatReply,
-    Hello,
-    Message,
-    Output,
-    ProtocolError,
-    encode,
-)
+from ..frames import ProtocolError, encode
+from ..protocol import Credit, Heartbeat, HeartbeatReply, Hello, Message, Output
 from ..transports import RemoteCommand
 from .context import LaunchContext
 from .listener import Listener, listen_on_any

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator
 
 from ...diagnosis.folding import fold
-from ...errors import InputError
+from ...errors import InputError, quoted
 from ...rendezvous.command_line import Call, read_start
-from ...rendezvous.frameworks import FRAMEWORKS, find_launcher, misplaced_launcher
+from ...rendezvous.framework_choice import misplaced_launcher
+from ...rendezvous.frameworks import FRAMEWORKS, find_launcher
+from ...system import ownership, settings
 from ...system.log import warn
 from .attempts import RunPlan
 from .context import LaunchContext
@@ -24,7 +26,7 @@ def review_command(
     context: LaunchContext, plan: RunPlan, layout: Layout, *, will_requeue: bool
 ) -> RunPlan:
     """Warn or raise. Return the plan, which says whether the agents should keep a look-out."""
-    for text in _gpu_warnings(context, plan, layout):
+    for text in (*_size_warnings(context, plan), *_gpu_warnings(context, plan, layout)):
         warn(text)
     if plan.mpirun:
         return plan
@@ -38,6 +40,19 @@ def review_command(
     return plan.replace(
         watches_for_launchers=is_unknown and sum(layout.slots) > 1 and not plan.service
     )
+
+
+def _size_warnings(context: LaunchContext, plan: RunPlan) -> Iterator[str]:
+    """Warn of variables that speak of several nodes, but are too few to join them."""
+    is_undetected = context.job.scheduler == "local" and settings.SCHEDULER not in context.env
+    if not is_undetected or FRAMEWORKS[plan.framework].launchers:  # That may join them itself.
+        return
+    for name in ("NNODES", "PET_NNODES"):
+        if (value := ownership.users_value(context.env, name)) and value != "1":
+            yield (
+                f"{name} is {quoted(value)}, but this launch uses one machine; to join several, "
+                "give --nnodes, --node-rank and --master-addr"
+            )
 
 
 def _gpu_warnings(context: LaunchContext, plan: RunPlan, layout: Layout) -> Iterator[str]:

@@ -9,6 +9,7 @@ from ..transports import HostsFailed, OverMemory, SchedulerAway, StepCancelled
 from .channel import TransportLine
 from .context import LaunchContext
 from .node_states import NodeStates
+from .transport_process import TransportProcess
 
 
 class TransportLines:
@@ -20,6 +21,18 @@ class TransportLines:
         self.has_reached_time_limit = False
         self.over_memory: OverMemory | None = None
         self._context, self._states = context, states
+        # A login script may print the same, so these count only if the command then ends. With
+        # each stands whether the agent had connected by then.
+        self._last_complaints: dict[TransportProcess, tuple[HostsFailed, bool]] = {}
+
+    def on_end(self, process: TransportProcess, now: float) -> None:
+        complaint, was_connected = self._last_complaints.pop(process, (None, False))
+        if complaint and was_connected == self._states.connected.issuperset(process.hosts):
+            self._states.on_hosts_failed(complaint, now)
+        else:
+            said = f": {process.last_line}" if process.last_line else ""
+            reason = f"{self._context.transport.program} ended{said}"
+            self._states.on_transport_ended(process.hosts, reason)
 
     def on_line(self, event: TransportLine, now: float, *, is_shown: bool) -> None:
         transport, text = self._context.transport, event.line.decode(errors="replace").strip()
@@ -30,7 +43,10 @@ class TransportLines:
             return
         meaning = transport.interpret(text)
         if isinstance(meaning, HostsFailed) and not meaning.hosts:
-            meaning, is_shown = meaning.replace(hosts=list(event.process.hosts)), False
+            hosts = list(event.process.hosts)
+            was_connected = self._states.connected.issuperset(hosts)
+            self._last_complaints[event.process] = meaning.replace(hosts=hosts), was_connected
+            return
         if isinstance(meaning, SchedulerAway) and self._states.is_starting:
             event.process.last_line = self.scheduler_is_away = text
         # What follows that line only guesses at other causes.

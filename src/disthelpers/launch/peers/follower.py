@@ -17,16 +17,17 @@ from ...hostlists import expand_hostlist
 from ...system import log, network
 from ...system.clock import countdown
 from ...system.signals import STOP_SIGNALS, signal_name
-from .. import protocol
+from .. import frames, protocol
 from ..agent.link import CoordinatorLink, Dialer
-from ..coordinator.agent_group import OutputHandler
+from ..coordinator.agent_watch import OutputHandler
 from ..coordinator.channel import Channel, ConnectionClosed, Received, TransportLine
 from ..coordinator.context import LaunchContext
-from ..protocol import Finish, LaunchSpec, Message, PeerFacts
+from ..protocol import Finish, LaunchSpec, Message
+from .join import Joining
 
 _DIAL_SECONDS, _REDIAL_SECONDS = 3, 0.1
 _REMINDER_SECONDS = 5
-_LAST_CALL_SECONDS = 10  # After a cancel, for the head to tell us the result.
+_LAST_CALL_SECONDS = 20  # After a cancel, for the head to hear of it and to tell us the result.
 _CLEAN_UP_SECONDS = 30  # For the agent to finish, beyond the grace.
 # Of what the head may say, only these reach the agent. None can make it run anything.
 _ORDERS = (
@@ -45,21 +46,21 @@ class Follower:
     def __init__(
         self,
         context: LaunchContext,
-        own: PeerFacts,
+        joining: Joining,
         make_spec: Callable[[LaunchSpec], LaunchSpec],
         on_output: OutputHandler | None = None,
     ) -> None:
         """``make_spec`` returns this node's own spec for the kind of task that the head's has."""
-        self._context, self._own = context, own
+        self._context, self._own = context, joining.own
         self._make_spec, self._on_output = make_spec, on_output
-        self._address, self._port = context.scheduler.given_head()
+        self._address, self._port = joining.head.address, joining.head.port
         self._has_met_the_head = self._has_cancelled = False
         self._early: list[Message] = []  # What came along with the spec.
 
     def follow(self, longest_pause: float = 0) -> Any:
         """Take part until the launch is over, and return the head's result as JSON has it."""
         while True:
-            link = self._dial(self._context.start_timeout + longest_pause)
+            link = self._dial(longest_pause)
             try:
                 order = self._await_order(link)
                 if isinstance(order, LaunchSpec):
@@ -74,13 +75,16 @@ class Follower:
                 return json.loads(str(order.result))
             self._context.inbox.wait(_REDIAL_SECONDS if order is None else 0)
 
-    def _dial(self, seconds: float) -> CoordinatorLink:
+    def _dial(self, longest_pause: float) -> CoordinatorLink:
         """Connect to the head. It may not have started yet, or be pausing before a retry."""
         context, where = self._context, f"the head at {self._address}, port {self._port}"
+        seconds, reason = context.start_timeout + longest_pause, "its name does not resolve"
         seconds_left, reminder = countdown(seconds), countdown(_REMINDER_SECONDS)
-        after_cancel = countdown(_LAST_CALL_SECONDS if self._has_met_the_head else 0)
-        was_cancelled, reason = context.inbox.stop_signal is not None, "its name does not resolve"
-        while not context.inbox.stop_signal or (was_cancelled and after_cancel() > 0):
+        last_call = _LAST_CALL_SECONDS if self._has_met_the_head else 0
+        after_cancel = countdown(last_call)
+        while not context.inbox.stop_signal or after_cancel() > 0:
+            if not context.inbox.stop_signal:
+                after_cancel = countdown(last_call)
             for address in network.resolve(self._address):
                 dialer = Dialer(address, self._port, context.secret)
                 try:
@@ -162,7 +166,7 @@ class Follower:
     def _own_spec(self, theirs: LaunchSpec) -> LaunchSpec:
         """Return our own spec, with no more of the head's than who takes part."""
         if not re.fullmatch("[0-9a-f]{16}", theirs.id):
-            raise protocol.ProtocolError("the head has sent a malformed id")
+            raise frames.ProtocolError("the head has sent a malformed id")
         own = self._make_spec(theirs)
         names = ("id", "node_rank", *protocol.NODE_FIELDS)
         output = own.output.replace(

@@ -21,6 +21,7 @@ from ...system.signals import signal_name
 from ..coordinator.channel import Channel, ConnectionClosed, Received, Unexpected
 from ..coordinator.context import Door, LaunchContext
 from ..protocol import Finish, Hello, PeerFacts
+from .join import Joining
 
 _REMINDER_SECONDS = 5
 _LAST_CALL_SECONDS = 10  # For a node to dial again after the last attempt.
@@ -36,9 +37,9 @@ class Launch:
 
 
 @contextmanager
-def lead(context: LaunchContext, own: PeerFacts) -> Iterator[Launch]:
+def lead(context: LaunchContext, joining: Joining) -> Iterator[Launch]:
     """Wait for all nodes. When the block ends, tell them its result or its error."""
-    _, port = context.scheduler.given_head()
+    own, port = joining.own, joining.head.port
     try:
         listener = listen(port)
     except OSError as error:
@@ -105,6 +106,11 @@ def _call_roll(context: LaunchContext, own: PeerFacts) -> LaunchContext:
             _tell(context, dict.fromkeys(unconnected), finish, _LATECOMER_SECONDS)
         raise
     channel.close()
+    if others := [int(rank) for rank, facts in joined.items() if facts.command != own.command]:
+        warn(
+            f"node rank {compress_ranges(others)} has another command line than the head; if that "
+            "is not meant, one of them has skipped a line of its script"
+        )
     return _with_nodes(context, [joined[str(rank)] for rank in range(own.nodes)])
 
 

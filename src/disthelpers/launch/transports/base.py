@@ -21,7 +21,7 @@ class RemoteCommand(Record):
 class HostsFailed(Record):
     """The transport's program says that it has lost these hosts, or their agents."""
 
-    hosts: Sequence[str]  # With none, those of the command that says it.
+    hosts: Sequence[str]  # With none, those of the command that says it, if that then ends.
     reason: str
     has_agent_ended: bool = False  # The host is still there, and may have processes left.
     was_killed: bool = False

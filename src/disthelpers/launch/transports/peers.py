@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ...job.launchers import LAUNCHERS
 from ...job.schedulers.platforms import encode_options
-from ...rendezvous.frameworks import TORCHRUN_VARIABLES
+from ...job.variables import TORCHRUN_VARIABLES
 from ...system import settings
 from .base import RemoteCommand, Transport
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from ....system.record import Record
-from ...model import Job, Node, with_facts, with_nodes
+from ...model import Job, Node, name_among, with_facts, with_nodes
 from ...slots import Counts, choose_slots
 from ...variables import Environment, counts_per_node, first_set, optional_number, parse_counts
 from . import scontrol, variables
@@ -79,8 +79,7 @@ def _with_array_ids(job: Job, record: scontrol.JobRecord) -> Job:
 def _own_name(job: Job, env: Environment, hostname: str) -> tuple[str | None, str]:
     if job.context == "batch" and env.get("SLURMD_NODENAME"):
         return env["SLURMD_NODENAME"], "SLURMD_NODENAME"
-    spellings = (hostname, hostname.partition(".")[0])
-    return next((node.name for node in job.nodes if node.name in spellings), None), "the host name"
+    return name_among([node.name for node in job.nodes], hostname), "the host name"
 
 
 def _from_record(record: scontrol.JobRecord) -> _Component:

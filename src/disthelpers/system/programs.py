@@ -1,10 +1,10 @@
-"""Calls a scheduler's program for a short answer."""
+"""Calls another program for a short answer."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...errors import DeadlineError, DistHelpersError
+from ..errors import DeadlineError, DistHelpersError
 
 
 def ask(command: Sequence[str], timeout: float, env: Mapping[str, str] | None = None) -> str:
