@@ -4,7 +4,7 @@ import os
 
 
 class DistHelpersError(Exception):
-    """The base of every error that disthelpers raises.
+    """The base of the errors that disthelpers defines.
 
     ``exit_status`` is what the command line exits with when it meets this error.
     """

@@ -141,9 +141,8 @@ def _devices(vendor: str | None, root: str, *, has_nvidia_gpus: bool) -> list[st
     of_any_job = []  # Of these, the container gets those that the job may open.
     if has_nvidia_gpus:
         wanted.append("/dev/gdrdrv")
-        of_any_job = listed(
-            "/dev/nvidia-caps-imex-channels", r"channel\d+"
-        )  # NVLink between nodes.
+        # These channels carry NVLink between nodes.
+        of_any_job = listed("/dev/nvidia-caps-imex-channels", r"channel\d+")
     elif vendor in ("amd", "hygon", "intel"):
         # With our mask too, the container sees what we see.
         wanted += ["/dev/kfd", "/dev/mkfd"]

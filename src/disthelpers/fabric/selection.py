@@ -144,9 +144,9 @@ def _compute_layer(ports: Ports) -> str:
     roce = [
         port for port in ports if port not in infiniband and (roce_v2_gid(port) or not port.gids)
     ]
-    ours, theirs = _usual_rate(roce), _usual_rate(infiniband)
-    has_rails = ours >= theirs and len(roce) >= max(_LEAST_RAILS, 2 * len(infiniband))
-    is_faster = ours > 2 * theirs and _bandwidth(roce) >= _bandwidth(infiniband)
+    roce_rate, infiniband_rate = _usual_rate(roce), _usual_rate(infiniband)
+    has_rails = roce_rate >= infiniband_rate and len(roce) >= max(_LEAST_RAILS, 2 * len(infiniband))
+    is_faster = roce_rate > 2 * infiniband_rate and _bandwidth(roce) >= _bandwidth(infiniband)
     return "Ethernet" if has_rails or is_faster else "InfiniBand"
 
 

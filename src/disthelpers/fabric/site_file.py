@@ -31,9 +31,8 @@ _NOTHING_AS_ENTRY = re.compile(r"[:, ]\0(?=[:, ]|\Z)|\A\0(?:[:, ]|\Z)")
 class SiteValue(Record):
     value: str | None  # None unsets the variable.
     place: str  # PATH:LINE
-    replaces_users: (
-        bool  # It extends the user's value, as PATH=/new:$PATH does, or follows `unset`.
-    )
+    # It extends the user's value, as PATH=/new:$PATH does, or follows `unset`.
+    replaces_users: bool
 
 
 def read_site_files(

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from ..errors import DeadlineError, DistHelpersError
-from ..hostlists import compress_hostlist
 from ..ports import MEETING_PORTS
 from ..system.listening import listen
 from ..system.log import report
+from ..system.ranges import compress_ranges
 from ..system.record import Record
 from ..system.settings import TIMEOUT
 from .wire import MAX_CONNECTIONS, Connections, Message, decode, send
@@ -215,6 +215,5 @@ def _listen(ports: Sequence[int], local_only: bool) -> socket.socket:
 
 def _missing(size: int, present: Iterable[int]) -> str:
     """Return the ranks that are not present, as ``1-3,7``."""
-    ranks = sorted(set(range(size)).difference(present))
-    folded = compress_hostlist(f"r{rank}" for rank in ranks).strip("r[]")
+    folded = compress_ranges(set(range(size)).difference(present))
     return folded if len(folded) <= 200 else f"{folded[:200]}..."

@@ -86,9 +86,8 @@ class BackgroundWriter:
             function, size = self._queue[0]
         try:
             function()
-        except (
-            Exception
-        ) as error:  # A faulty log handler of the user's must not cost the later output.
+        except Exception as error:
+            # A faulty log handler of the user's must not cost the later output.
             sys.excepthook(type(error), error, error.__traceback__)
         with self._changed:
             was_full = self.is_full

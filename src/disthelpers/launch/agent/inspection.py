@@ -82,13 +82,11 @@ class Inspector:
         ancestor: Ancestor | None,
         wake: Callable[[], None],
     ) -> None:
-        self._spec, self._link, self._tag, self._ancestor, self._wake = (
-            spec,
-            link,
-            tag,
-            ancestor,
-            wake,
-        )
+        self._spec = spec
+        self._link = link
+        self._tag = tag
+        self._ancestor = ancestor
+        self._wake = wake
         self._threads: list[threading.Thread] = []
         self._have_stacks: set[int] = set()
         self._to_abort: list[RankState] = []  # Their fault handlers are the last way to a stack.

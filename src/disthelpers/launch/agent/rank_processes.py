@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
+from ...errors import DistHelpersError
 from ...job.schedulers import find_scheduler
 from ...rendezvous.frameworks import find_launcher
 from ...system import procfs, settings
@@ -31,9 +33,10 @@ def find_ranks(belongs: Callable[[Environment], bool]) -> list[RankProcess]:
     identities: dict[int, tuple[int, str | None, tuple[str | None, ...]]] = {}
     for pid in table.ids:
         env = procfs.initial_environment(pid)
-        if env and settings.IN_SERVICE not in env and belongs(env) and (place := _place(env)):
-            marks = tuple(map(env.get, (settings.RUN_ID, *_WORKERS_MARKS, *_MPI_RANKS)))
-            identities[pid] = *place, marks
+        with suppress(DistHelpersError):  # Any process of the user's may have broken variables.
+            if env and settings.IN_SERVICE not in env and belongs(env) and (place := _place(env)):
+                marks = tuple(map(env.get, (settings.RUN_ID, *_WORKERS_MARKS, *_MPI_RANKS)))
+                identities[pid] = *place, marks
     launchers = set()
     for pid, identity in identities.items():
         above, words = identities.get(table.ids[pid].parent), procfs.command_line(pid)[:-1]
