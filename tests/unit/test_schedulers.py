@@ -238,7 +238,7 @@ def test_a_plain_host_is_ours_only_by_its_whole_name():
 
 
 @pytest.mark.parametrize(
-    "hosts", ["", "ada@a", "a:0", ":4", "a:b", "-oProxyCommand=x", "a;b", "a[1-"]
+    "hosts", ["", "ada@a", "a:0", "a:2222", ":4", "a:b", "-oProxyCommand=x", "a;b", "a[1-"]
 )
 def test_bad_hosts(hosts):
     with pytest.raises(InputError, match="`hosts` is "):

@@ -8,10 +8,13 @@ from ...errors import InputError, quoted
 from ...system.gpus import local_gpus
 from ...system.settings import HOSTS
 from ..model import Job
-from ..slots import MAX_SLOTS, Counts, choose_slots
+from ..slots import Counts, choose_slots
 from ..variables import Environment
 from .base import Advice
 from .listed import ListedScheduler, Listing
+
+# A larger number after a colon is a port, and that many ranks would bring the host down.
+_MAX_COUNT = 1024
 
 
 class Ssh(ListedScheduler):
@@ -73,8 +76,11 @@ def parse_hosts(text: str, source: str) -> dict[str, int]:
             for host in expand_hostlist(hostlists[:start]):
                 slots.setdefault(host, 0)
             counted = expand_hostlist(hostlists[start:])
-            if count is not None and not (counted and 1 <= int(count) <= MAX_SLOTS):
-                raise InputError(f"a count follows a host, and is from 1 to {MAX_SLOTS}")
+            if count is not None and not (counted and 1 <= int(count) <= _MAX_COUNT):
+                raise InputError(
+                    f"a count follows a host, and is from 1 to {_MAX_COUNT}; "
+                    "a port belongs in ~/.ssh/config"
+                )
             for host in counted:
                 slots[host] = slots.get(host, 0) + int(count or 0)
         if not slots:
