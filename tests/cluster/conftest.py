@@ -21,7 +21,7 @@ MPIRUNS = {
 
 
 def pytest_itemcollected(item):
-    if {"mpirun", "store", "ssh_hosts", "grid_engine"} & set(item.fixturenames):
+    if {"mpirun", "store", "running_ssh_hosts", "running_grid_engine"} & set(item.fixturenames):
         item.add_marker("framework")
 
 
