@@ -148,8 +148,7 @@ _disthelpers_supervise() {
         # shellcheck disable=SC3045 # zsh lists no traps in $(...).
         trap | read -r -d '' _disthelpers_traps || :
     else
-        # shellcheck disable=SC3045
-        _disthelpers_traps=$(trap -p HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU)
+        _disthelpers_traps=$(_disthelpers_save_traps)
     fi
     for _disthelpers_signal in HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU; do
         # shellcheck disable=SC2064
@@ -165,9 +164,26 @@ _disthelpers_supervise() {
         # zsh tells a status only once, and then 127.
         [ "$_disthelpers_next${ZSH_VERSION:+z}" = 127z ] || _disthelpers_status=$_disthelpers_next
     done
-    if [ -z "${ZSH_VERSION-}" ]; then
-        trap - HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU
-        eval "$_disthelpers_traps"
+    [ -n "${ZSH_VERSION-}" ] || eval "$_disthelpers_traps"
+}
+
+# Prints code that puts bash's traps back as they are now. Each takes one step, since a signal that
+# came between clearing its trap and setting it again would kill the script.
+_disthelpers_save_traps() {
+    for _disthelpers_signal in USR1 USR2 ALRM URG XCPU HUP QUIT INT TERM; do
+        printf '_disthelpers_restore_trap %s ' "$_disthelpers_signal"
+        # shellcheck disable=SC3045
+        trap -p "$_disthelpers_signal"
+        echo
+    done
+}
+
+# _disthelpers_restore_trap SIGNAL [trap -- CODE SIGNAL]
+_disthelpers_restore_trap() {
+    if [ $# -gt 1 ]; then
+        shift && "$@"
+    else
+        { trap - "$1"; } 2>/dev/null # Bash acts on a signal that has just come, but also complains.
     fi
 }
 

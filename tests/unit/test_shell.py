@@ -238,6 +238,19 @@ def test_term_reaches_the_command_and_then_the_script(shell, trap, output):
     assert (text_of("attempts"), text_of("signals")) == ("1\n", "TERM\n")
 
 
+@pytest.mark.parametrize("name", ["TERM", "USR1"])
+def test_a_trapped_signal_never_kills_the_script_as_the_command_ends(name):
+    # Once the command has ended, the signal comes before each step that the shell takes.
+    script = f"""
+        trap 'got=yes' {name}; trap >before; set -T
+        trap '[ "${{_disthelpers_status-}}" != 3 ] || kill -{name} $$' DEBUG
+        run_with_retry --tries 1 -- sh -c 'exit 3' || echo "$? $got"
+        trap - DEBUG; trap >after
+    """
+    assert in_shell("bash", script).stdout == "3 yes\n"
+    assert text_of("before") == text_of("after")
+
+
 def test_ctrl_c_arrives_once_and_ends_the_script(shell):
     with start_worker(shell, "run_with_retry --wait 0 -- sh worker || :; echo went on") as process:
         os.killpg(process.pid, signal.SIGINT)
