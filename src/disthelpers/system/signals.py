@@ -72,6 +72,7 @@ class SignalInbox:
     def __init__(self) -> None:
         self.stop_signal: int | None = None  # The first that arrived.
         self.is_from_caller = False  # It stands for the caller's `cancel`, and is no real signal.
+        self.has_second_ctrl_c = False  # Only real signals count, and no echo.
         self.received: set[int] = set()
         self.urgent: Collection[int] = ()  # Like a stop signal, these end a `sleep`.
         self._unread: deque[int] = deque()
@@ -174,6 +175,7 @@ def _handlers_installed(inbox: SignalInbox, pass_on: bool, also: Collection[int]
         now = time.monotonic()
         echo = _CTRL_C_ECHO_SECONDS if number == signal.SIGINT else ECHO_SECONDS
         if number not in arrived_at or now - arrived_at[number] >= echo:
+            inbox.has_second_ctrl_c |= number == signal.SIGINT and number in arrived_at
             arrived_at[number] = now
             inbox.post(number)
 

@@ -228,7 +228,7 @@ class AgentWatch:
     def _on_own_signal(self, number: int) -> None:
         if number not in STOP_SIGNALS:
             self._warn_all(number)
-        elif number == signal.SIGINT and self.is_stopping:  # A second Ctrl-C.
+        elif self._context.inbox.has_second_ctrl_c and self.interruption:
             self.broadcast(protocol.Stop(signal.SIGTERM, grace=0))
 
     def _warn_all(self, number: int) -> None:

@@ -54,7 +54,7 @@ class Follower:
         self._context, self._own = context, joining.own
         self._make_spec, self._on_output = make_spec, on_output
         self._address, self._port = joining.head.address, joining.head.port
-        self._has_met_the_head = self._has_cancelled = False
+        self._has_met_the_head = False
         self._early: list[Message] = []  # What came along with the spec.
 
     def follow(self, longest_pause: float = 0) -> Any:
@@ -195,8 +195,7 @@ class Follower:
         if number not in STOP_SIGNALS:  # The agent takes it for a copy, if the head has it too.
             for process in channel.processes:
                 process.send_signal(number)
-        elif number == signal.SIGINT and self._has_cancelled:  # A second Ctrl-C.
-            channel.broadcast(protocol.Stop(signal.SIGTERM, grace=0))
         else:
-            self._has_cancelled = True
             link.send(protocol.Cancel(number))
+            if self._context.inbox.has_second_ctrl_c:
+                channel.broadcast(protocol.Stop(signal.SIGTERM, grace=0))
