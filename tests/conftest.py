@@ -32,9 +32,10 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith(tuple(OUTSIDE.split()))]:
         del os.environ[name]
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
-    # Under `tests/run &` these are ignored, which every process that we start would inherit.
+    # Under `nohup tests/run &` these are ignored, which every process that we start would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.hookimpl(wrapper=True)
