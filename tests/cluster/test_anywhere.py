@@ -17,7 +17,7 @@ SCRIPT = "examples/anywhere.sh"
 RANK = """trap 'echo stop >>got$RANK; exit 0' INT TERM
 sleep 600 & hostname >up$RANK
 [ $RANK != "$1" ] || { until [ -s up0 -a -s up2 ]; do sleep 0.02; done; echo boom >&2; exit 7; }
-wait"""
+while :; do wait; done # Slurm signals the sleep first, which ends a single wait."""
 
 
 class Slurm:
