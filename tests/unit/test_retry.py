@@ -99,6 +99,23 @@ def test_a_time_out_stops_the_whole_tree():
     assert "outlived SIGTERM" in done.stderr
 
 
+def test_what_a_command_leaves_gets_sigterm_parents_first(monkeypatch):
+    """A shell whose child died first would leave `wait` and exit before its trap had run."""
+    Path("chain").write_text(
+        """if [ $1 = 0 ]; then echo >ready; exec sleep 600; fi
+        trap 'echo >>trapped; exit' TERM; echo $$ >>chained
+        for _ in 1 2 3 4 5 6 7 8; do (:); done # Spreads the ids, so that no order holds by chance.
+        sh chain $(($1 - 1)) & wait"""
+    )
+    os.mkfifo("ready")
+    sent, kill = [], os.kill
+    monkeypatch.setattr(os, "kill", lambda *signalled: sent.append(signalled) or kill(*signalled))
+    run_with_retry(sh("sh chain 20 & read _ <ready"), tries=1)
+    terminated = [str(pid) for pid, number in sent if number == signal.SIGTERM]
+    assert terminated[:20] == text_of("chained").split()
+    assert text_of("trapped") == "\n" * 20
+
+
 @pytest.mark.parametrize("status", [0, 1])
 def test_only_a_daemon_of_a_successful_command_outlives_it(status):
     script = f"""

@@ -159,7 +159,7 @@ def _stop(
 ) -> None:
     """End the processes that ``find_members`` returns, given those that it found before."""
     members = find_members(set())
-    for pid in members:
+    for pid in _parents_first(members):
         with suppress(ProcessLookupError, PermissionError):
             if os.getpgid(pid) not in terminated_groups and grace_left() > 0:
                 os.kill(pid, signal.SIGTERM)
@@ -178,6 +178,19 @@ def _stop(
         members = find_members(members)
     if members:
         warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
+
+
+def _parents_first(pids: set[int]) -> list[int]:
+    """Sort processes for a signal. One whose child died first could exit before its handler ran."""
+    parents = {pid: ids.parent for pid in pids if (ids := procfs.process_ids(pid))}
+
+    def depth(pid: int) -> int:
+        count = 0
+        while pid in parents:
+            pid, count = parents[pid], count + 1
+        return count
+
+    return sorted(parents, key=depth)
 
 
 def _members(
