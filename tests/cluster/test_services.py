@@ -122,6 +122,7 @@ def test_two_clusters_share_their_nodes(cluster, name):
         assert "4 CPUs and 4 GPUs on gpu1 gpu2" in output
         assert not Path(text_of(f"up{job}").strip()).exists()
         assert status or output.count("\n") < 8, output
+        assert "heartbeat" not in output and "still alive" not in output, output
     assert json.loads(text_of("report5"))["failure"]["rank"] == 0
 
 

@@ -16,6 +16,14 @@ if TYPE_CHECKING:
 
 _OBJECT_STORE_SHARE = 0.3  # Ray's own default, which it would take of the whole machine.
 _OPENSSL_SECONDS = 60
+# Dask's scheduler and workers get SIGTERM together. If the scheduler closed first, the workers
+# would print tracebacks, and hang for 8 s.
+_LET_WORKERS_LEAVE = """import asyncio
+async def dask_teardown(scheduler):
+    for _ in range(100):
+        if scheduler.workers:
+            await asyncio.sleep(0.1)
+"""
 
 
 class ServiceNode(Record):
@@ -99,7 +107,8 @@ def _dask_commands(node: ServiceNode) -> Iterator[list[str]]:
     # Its HTTP server has no authentication, and cannot be turned off.
     both = [f"--host={node.address}", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
     if node.is_head:
-        yield [*dask, "scheduler", "--protocol=tls", f"--port={node.port}", *both]
+        own = ["--protocol=tls", f"--port={node.port}", f"--preload={_LET_WORKERS_LEAVE}"]
+        yield [*dask, "scheduler", *own, *both]
     threads = max(1, node.cpus // node.slots)
     options: dict[str, object] = {"nthreads": threads}
     if node.memory:
