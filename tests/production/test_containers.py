@@ -32,6 +32,23 @@ def test_a_nodes_ranks_share_tmp_and_get_the_sites_settings(guests, runtime):
     ]
 
 
+@pytest.mark.parametrize("options", ["", "--env PATH=/nowhere"], ids=["plain", "without true"])
+def test_mount_points_in_tmp_are_made_before_the_ranks_could_race(guests, runtime, options):
+    """In place of each rank, a wrapper of the runtime runs a container that has only the volume."""
+    Path("bin").mkdir()
+    Path("bin", runtime).write_text(
+        f"""#!/bin/sh
+        for word; do case $word in --volumes-from=*) volume=$word ;; esac; last=$word; done
+        [ $last != rank ] || set -- run --rm --network=none $volume mini ls -d /tmp/deep/mount
+        exec /usr/bin/{runtime} "$@"
+        """
+    )
+    Path("bin", runtime).chmod(0o755)
+    options += " --mount /etc:/tmp/deep/mount --nproc-per-node 2"
+    output = guests.sbatch("-c2", f"PATH=$PWD/bin:$PATH\n{launch(runtime)} {options} rank").output
+    assert output.count("/tmp/deep/mount\n") == 2, output
+
+
 def test_a_crash_ends_all_containers(guests, runtime):
     Path("rank").write_text(
         """if [ $RANK = 0 ]; then trap '' TERM; echo >up; sleep 3600; fi

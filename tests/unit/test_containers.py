@@ -194,6 +194,7 @@ def test_dockers_whole_life():
         "--volumes",
         "N-0",
         "N-1",
+        "N-mounts",
         "N-tmp",
     ]
     assert {"--cpuset-cpus=2-3", "--volumes-from=N-tmp"} <= set(

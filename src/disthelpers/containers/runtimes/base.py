@@ -18,6 +18,7 @@ class Step(Record):
     command: Sequence[str]
     unless: Sequence[str] = ()  # A command that succeeds if the step is not needed.
     is_slow: bool = True  # The user is told of it.
+    may_fail: bool = False
 
 
 class Workspace(Protocol):

@@ -45,19 +45,16 @@ class Docker(Runtime):
             # can be removed after root has written to it.
             options = [f"--name={workspace.name}-tmp", "--volume=/tmp", "--network=none"]
             steps.append(Step([self.program, "create", *options, image, "true"], is_slow=False))
+            # Some versions of runc fail if two containers make a mount point in that volume at
+            # once, so this one makes them all. It does so even if the image has no `true`.
+            first = [*self._run(workspace, "mounts", {}), "--entrypoint=true", image]
+            steps.append(Step(first, is_slow=False, may_fail=True))
         return steps
 
     def start(
         self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
     ) -> tuple[list[str], Changes]:
-        own = [self.program, "run", "--rm", f"--name={workspace.name}-{number}", "--entrypoint="]
-        # The client passes a signal to one process at best. With these marks we find them all.
-        own += [f"--env={TREE_VARIABLE}", f"--env={workspace.mark}"]
-        if workspace.has_several:
-            own.append(f"--volumes-from={workspace.name}-tmp")
-        if self.container.has_stdin:
-            own.append("--interactive")
-        return [*own, *self.arguments(env, cpus), *self.container.runtime_args, self._image()], {}
+        return [*self._run(workspace, str(number), env, cpus), self._image()], {}
 
     def enter(self, workspace: Workspace, number: int) -> list[str]:
         return [self.program, "exec", f"{workspace.name}-{number}"]
@@ -68,8 +65,21 @@ class Docker(Runtime):
         return [self.program, "events", "--filter=event=oom", *times, *containers]
 
     def removal(self, workspace: Workspace, count: int) -> list[str]:
-        names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "tmp"))
+        names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "mounts", "tmp"))
         return [self.program, "rm", *self.removal_options, *names]
+
+    def _run(
+        self, workspace: Workspace, suffix: str, env: Mapping[str, str], cpus: Sequence[int] = ()
+    ) -> list[str]:
+        """Return a command line that runs a container, up to the image."""
+        own = [self.program, "run", "--rm", f"--name={workspace.name}-{suffix}", "--entrypoint="]
+        # The client passes a signal to one process at best. With these marks we find them all.
+        own += [f"--env={TREE_VARIABLE}", f"--env={workspace.mark}"]
+        if workspace.has_several:
+            own.append(f"--volumes-from={workspace.name}-tmp")
+        if self.container.has_stdin:
+            own.append("--interactive")
+        return [*own, *self.arguments(env, cpus), *self.container.runtime_args]
 
     def _image(self) -> str:
         if self.container.is_file:

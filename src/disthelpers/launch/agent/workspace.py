@@ -93,7 +93,7 @@ class NodeWorkspace(WorkspacePlan):
             if announces and step.is_slow:
                 report(f"running {what} for {container.image}")
             child = self._run_step(step.command, seconds_left)
-            if child.tree.status:
+            if child.tree.status and not step.may_fail:
                 raise DistHelpersError(f"{what} failed: {' '.join(child.last_lines[-3:])}")
 
     def save(self, name: str, text: str) -> str:
