@@ -47,14 +47,14 @@ class Docker(Runtime):
             steps.append(Step([self.program, "create", *options, image, "true"], is_slow=False))
             # Some versions of runc fail if two containers make a mount point in that volume at
             # once, so this one makes them all. It does so even if the image has no `true`.
-            first = [*self._run(workspace, "mounts", {}), "--entrypoint=true", image]
+            first = [*self._run_words(workspace, "mounts", {}), "--entrypoint=true", image]
             steps.append(Step(first, is_slow=False, may_fail=True))
         return steps
 
     def start(
         self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
     ) -> tuple[list[str], Changes]:
-        return [*self._run(workspace, str(number), env, cpus), self._image()], {}
+        return [*self._run_words(workspace, str(number), env, cpus), self._image()], {}
 
     def enter(self, workspace: Workspace, number: int) -> list[str]:
         return [self.program, "exec", f"{workspace.name}-{number}"]
@@ -68,7 +68,7 @@ class Docker(Runtime):
         names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "mounts", "tmp"))
         return [self.program, "rm", *self.removal_options, *names]
 
-    def _run(
+    def _run_words(
         self, workspace: Workspace, suffix: str, env: Mapping[str, str], cpus: Sequence[int] = ()
     ) -> list[str]:
         """Return a command line that runs a container, up to the image."""
