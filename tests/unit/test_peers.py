@@ -78,8 +78,8 @@ def test_a_cancel_between_two_attempts_ends_all(peer):
 
 @pytest.mark.parametrize("warned", [[1], [1, 0]])
 def test_a_warning_signal_on_any_node_reaches_each_rank_once(peer, warned):
-    rank = """trap 'echo >>got$RANK; set -- done' USR1; echo >up$RANK.1
-        until [ $# = 1 ]; do sleep 600 & wait; done; sleep 0.5"""
+    rank = """trap 'echo >>got$RANK' USR1; echo >up$RANK.1
+        until [ -e got$RANK ]; do sleep 0.02; done; sleep 0.5"""
     calls = [peer(n, "sh", "-c", rank, nnodes=2) for n in range(2)]
     await_ranks(2)
     for index in warned:
