@@ -1,15 +1,14 @@
-"""The agent's event loop: it starts children, copies their output, and ends them."""
+"""The agent's event loop: it starts children, watches them, and ends them."""
 
 from __future__ import annotations
 
-import re
 import select
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ...diagnosis.evidence import WAITED, OomKill, Process, ProcessExit
+from ...diagnosis.evidence import OomKill, Process, ProcessExit
 from ...errors import DistHelpersError
 from ...job.schedulers import Scheduler
 from ...system import log, memory
@@ -17,10 +16,10 @@ from ...system.clock import FOREVER, countdown
 from ...system.processes import DEFAULT_GRACE, stop_trees
 from ...system.signals import ECHO_SECONDS, STOP_SIGNALS, SignalInbox
 from .. import protocol
-from ..lines import with_time
 from ..protocol import LaunchSpec, Message
-from .child import READ_SIZE, Child, ChildOptions, Lines
+from .child import Child, ChildOptions
 from .link import CoordinatorLink
+from .output import OutputCopier
 from .relay import COPY_SECONDS, SignalRelay
 
 TYPE_CHECKING = False
@@ -29,11 +28,9 @@ if TYPE_CHECKING:
 
     from .ancestor import Ancestor
     from .inspection import Inspector
-    from .logs import LogFiles
 
     _M = TypeVar("_M", bound=Message)
 
-_SMALLEST_READ = 4096
 _PIPELINE_SECONDS = 1  # For what a finished command left in a pipeline, such as `tee`, to write.
 _SAVING_POLL_SECONDS = 0.05  # Only our own children wake us when they exit.
 _LONGEST_POLL_SECONDS = 86400
@@ -61,6 +58,7 @@ class Agent:
         self.tag = ""  # Marks all processes of this attempt on this host.
         self.children: list[Child] = []
         self.status = 0  # What to exit with, so that the scheduler records a failure as one.
+        self.output = OutputCopier(link, inbox.wake)
         self.relay = SignalRelay(self.children)
         self.readers: dict[int, Callable[[], None]] = {}  # For a task's own descriptors.
         self.writers: dict[int, Callable[[], None]] = {}
@@ -71,12 +69,10 @@ class Agent:
         self._spec: LaunchSpec  # From `serve` on.
         self._inspector: Inspector | None = None
         self._oom_kills = memory.oom_kills()
-        self._logs: LogFiles | None = None
         self._handlers: dict[type[Message], Callable[[Any], None]] = {}
         self._unread: dict[type[Message], Any] = {}
         self._grace = self._grace_after_cancel = DEFAULT_GRACE
         self._must_clean_up = False
-        self._last_activity = -FOREVER
         self._stop_signal: int | None = None
         self._signal_at = self._kill_at = FOREVER
 
@@ -88,6 +84,7 @@ class Agent:
             self.tag, self._grace = f"{spec.id}@{self.host}.", spec.grace
             self._grace_after_cancel = spec.grace_after_cancel
             self._must_clean_up = spec.must_clean_up
+            self.output.options = spec.output
             task(self, spec)
             self.wait(lambda: not any(child.pipes for child in self.children), _PIPELINE_SECONDS)
             # A wrapper may have died of the stop signal. `Stop` says how long its child may save.
@@ -102,8 +99,7 @@ class Agent:
                 self._end_children()
         if self._inspector:
             self._inspector.finish()
-        if self._logs:
-            self._logs.finish()
+        self.output.finish_logs()
         self.children.clear()  # Their process ids may be given out again.
         self.send(protocol.Done())
         while not self.link.is_lost:  # If we hung up first, TCP could drop what we last sent.
@@ -137,13 +133,6 @@ class Agent:
         self.children.append(Child(command, env, options, self.tag))
         return self.children[-1]
 
-    def open_log(self, path: str) -> int | None:
-        """Open a log file, and return what to give a child as its ``log``."""
-        from .logs import LogFiles  # Most launches have none.
-
-        self._logs = self._logs or LogFiles(self.host, self._inbox.wake)
-        return self._logs.open(path)
-
     def report_exit(self, process: Process, status: int, child: Child | None = None) -> None:
         """Tell the coordinator of an exit, with what is known of it if it is our ``child``'s."""
         was_stopped = bool(self._stop_signal or self._inbox.stop_signal)
@@ -174,9 +163,8 @@ class Agent:
     def _poll(self, seconds: float) -> None:
         """Wait at most that long for something to happen, and deal with it."""
         connection = self.link.connection
-        pipes = {
-            pipe: child for child in filter(self._may_read, self.children) for pipe in child.pipes
-        }
+        readable = filter(self.output.may_read, self.children)
+        pipes = {pipe: child for child in readable for pipe in child.pipes}
         events = dict.fromkeys([self._inbox.fileno(), *pipes, *self.readers], select.POLLIN)
         events |= dict.fromkeys(self.writers, select.POLLOUT)
         if not connection.has_ended:
@@ -187,14 +175,14 @@ class Agent:
         for descriptor, mask in events.items():
             poller.register(descriptor, mask)
         # Logs that are blocked do not wake us, so we have to look.
-        seconds = min(seconds, 1 if self._are_logs_behind else _LONGEST_POLL_SECONDS)
+        seconds = min(seconds, 1 if self.output.are_logs_behind else _LONGEST_POLL_SECONDS)
         ready = [descriptor for descriptor, _ in poller.poll(1000 * max(seconds, 0))]
 
         # A child that a signal has just killed must count as stopped, so signals come first.
         has_child_exited = self._inbox.fileno() in ready and self._take_signals(0)
         for descriptor in ready:
             if descriptor in pipes:
-                self._on_output(pipes[descriptor], descriptor, len(ready))
+                self.output.read(pipes[descriptor], descriptor, len(ready))
             elif descriptor in self.readers:
                 self.readers[descriptor]()
             elif descriptor in self.writers:
@@ -210,49 +198,7 @@ class Agent:
             self._begin_to_stop(protocol.Stop(signal.SIGTERM, grace))
         if has_child_exited:
             self._reap()
-        if self._logs:
-            self._logs.check()
-
-    @property
-    def _are_logs_behind(self) -> bool:
-        return self._logs is not None and self._logs.is_behind
-
-    def _may_read(self, child: Child) -> bool:
-        """Say whether there is room for more of this child's output."""
-        waits_for_log = child.options.log is not None and self._are_logs_behind
-        waits_for_credit = child.options.is_shown and self.link.credit <= 0
-        return not waits_for_log and (not waits_for_credit or self.link.is_lost)
-
-    def _on_output(self, child: Child, pipe: int, ready_count: int) -> None:
-        """Read from one of the pipes that are ready. They share the credit."""
-        share = self.link.credit // ready_count if child.options.is_shown else READ_SIZE
-        if lines := child.read(pipe, min(max(share, _SMALLEST_READ), READ_SIZE)):
-            self._pass_on(child, lines)
-        interval, progress = self._spec.output.activity_interval, self._spec.output.progress
-        if (
-            interval is None
-            or child.is_service
-            or time.monotonic() - self._last_activity < interval
-        ):
-            return
-        text = lines.plain.decode(errors="replace") if lines and progress else ""
-        if progress is None or any(re.search(progress, line) for line in text.splitlines()):
-            self._last_activity = time.monotonic()
-            self.send(protocol.Activity())
-
-    def _pass_on(self, child: Child, lines: Lines) -> None:
-        plain, labelled = lines.plain, lines.labelled
-        if not plain:
-            return
-        clues = child.scanner.feed(lines.stream, plain, self.link.now())
-        if any(clue.role == WAITED for clue in clues):
-            self.send(protocol.TimedOut())
-        if self._spec.output.timestamps:
-            plain, labelled = with_time(plain), with_time(labelled)
-        if self._logs and child.options.log is not None:
-            self._logs.write(child.options.log, plain)
-        if child.options.is_shown:
-            self.send(protocol.Output(lines.stream, labelled))
+        self.output.check_logs()
 
     def _on_message(self, message: Message) -> None:
         if isinstance(message, protocol.Stop):
@@ -306,7 +252,7 @@ class Agent:
             if not child.reap():
                 continue
             for lines in child.read_backlog():
-                self._pass_on(child, lines)
+                self.output.pass_on(child, lines)
             if process := child.options.process:
                 self.report_exit(process, child.tree.status or 0, child)
 
@@ -328,7 +274,7 @@ class Agent:
         if not self._stop_signal:
             self._begin_to_stop(protocol.Stop(number, self._grace))
         if self._inspector:
-            self._inspector.abort_for_stacks(self.children, self._pass_on, spare_savers=True)
+            self._inspector.abort_for_stacks(self.children, self.output.pass_on, spare_savers=True)
         while self.relay.is_anyone_saving:
             if not self.relay.has_asked_to_stop and time.monotonic() >= self._signal_at:
                 self.relay.pass_on(number, from_scheduler=False)
@@ -336,7 +282,7 @@ class Agent:
                 break
             self._poll(_SAVING_POLL_SECONDS)
         if self._inspector:
-            self._inspector.abort_for_stacks(self.children, self._pass_on, spare_savers=False)
+            self._inspector.abort_for_stacks(self.children, self.output.pass_on, spare_savers=False)
         self._kill_at = min(self._kill_at, time.monotonic() + self._grace)
 
         def grace_left() -> float:
@@ -352,4 +298,4 @@ class Agent:
         self._reap()
         for child in self.children:
             for lines in [*child.read_backlog(), *child.close_pipes()]:
-                self._pass_on(child, lines)
+                self.output.pass_on(child, lines)

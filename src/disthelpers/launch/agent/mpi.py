@@ -131,8 +131,7 @@ class _MpiNode:
         limits.allow_descriptors(_DESCRIPTORS_PER_NODE * (self._node.job.num_nodes or 1))
         program, *users_options = self._task.mpirun
         options = flavour.options(self._set_up(flavour, address))
-        prefix = self._spec.output.log_prefix
-        log = self._agent.open_log(f"{prefix}mpirun.log") if prefix else None
+        log = self._agent.output.open_log("mpirun.log")
         process = Process(os.path.basename(program), implicates_host=False, is_launcher=True)
         command = [program, *options, *users_options, *_RANK_COMMAND]
         self._start(command, flavour.defaults | self._env, ChildOptions(process, log=log))

@@ -140,11 +140,10 @@ def _rank_options(agent: Agent, spec: LaunchSpec, job: Job, name: str | None) ->
     output = spec.output
     stdin = spec.stdin if spec.stdin and spec.stdin.rank in (None, job.rank) else None
     is_typed_to = stdin is not None and stdin.is_terminal and stdin.rank is not None
-    log = agent.open_log(f"{output.log_prefix}rank{job.rank}.log") if output.log_prefix else None
     return ChildOptions(
         Process(name or f"rank {job.rank}", job.rank, is_launcher=name is not None),
         label=f"[{job.node_name}:{job.rank}] " if output.label else "",
         is_shown=output.ranks is None or job.rank in output.ranks or is_typed_to,
-        log=log,
+        log=agent.output.open_log(f"rank{job.rank}.log"),
         stdin=stdin,
     )

@@ -147,12 +147,11 @@ class _ServiceHere:
 
     def _start(self, line: str, *, is_shown: bool) -> None:
         agent, output, name = self._agent, self._spec.output, self._service.name
-        prefix = output.log_prefix
         options = ChildOptions(
             Process(self._service.title, is_service=True),
             label=f"[{agent.host}:{name or 'service'}] " if output.label else "",
             is_shown=is_shown and output.ranks is None,
-            log=agent.open_log(f"{prefix}service{self._spec.node_rank}.log") if prefix else None,
+            log=agent.output.open_log(f"service{self._spec.node_rank}.log"),
         )
         self._workspace.start(["sh", "-c", _SURVIVE_WARNINGS + line], self._env, options)
 

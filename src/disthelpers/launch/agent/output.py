@@ -1,0 +1,88 @@
+"""Copies the children's output to the coordinator and the logs, as fast as those can take it."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+
+from ...diagnosis.evidence import WAITED
+from ...system.clock import FOREVER
+from .. import protocol
+from ..lines import with_time
+from .child import READ_SIZE, Child, Lines
+from .link import CoordinatorLink
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .logs import LogFiles
+
+_SMALLEST_READ = 4096
+
+
+class OutputCopier:
+    def __init__(self, link: CoordinatorLink, wake: Callable[[], None]) -> None:
+        self.options = protocol.OutputOptions()  # Until the spec has come.
+        self._link, self._wake = link, wake
+        self._logs: LogFiles | None = None
+        self._last_activity = -FOREVER
+
+    @property
+    def are_logs_behind(self) -> bool:
+        return self._logs is not None and self._logs.is_behind
+
+    def open_log(self, name: str) -> int | None:
+        """Open a log file, if the launch keeps logs, and return a child's ``log`` option."""
+        if not self.options.log_prefix:
+            return None
+
+        from .logs import LogFiles  # Most launches have none.
+
+        self._logs = self._logs or LogFiles(self._link.host, self._wake)
+        return self._logs.open(self.options.log_prefix + name)
+
+    def may_read(self, child: Child) -> bool:
+        """Say whether there is room for more of this child's output."""
+        waits_for_log = child.options.log is not None and self.are_logs_behind
+        waits_for_credit = child.options.is_shown and self._link.credit <= 0
+        return not waits_for_log and (not waits_for_credit or self._link.is_lost)
+
+    def read(self, child: Child, pipe: int, ready_count: int) -> None:
+        """Read from one of the pipes that are ready. They share the credit."""
+        share = self._link.credit // ready_count if child.options.is_shown else READ_SIZE
+        if lines := child.read(pipe, min(max(share, _SMALLEST_READ), READ_SIZE)):
+            self.pass_on(child, lines)
+        interval, progress = self.options.activity_interval, self.options.progress
+        if (
+            interval is None
+            or child.is_service
+            or time.monotonic() - self._last_activity < interval
+        ):
+            return
+        text = lines.plain.decode(errors="replace") if lines and progress else ""
+        if progress is None or any(re.search(progress, line) for line in text.splitlines()):
+            self._last_activity = time.monotonic()
+            self._link.send(protocol.Activity())
+
+    def pass_on(self, child: Child, lines: Lines) -> None:
+        """Search the lines for clues, log them, and send them if they are to be shown."""
+        plain, labelled = lines.plain, lines.labelled
+        if not plain:
+            return
+        clues = child.scanner.feed(lines.stream, plain, self._link.now())
+        if any(clue.role == WAITED for clue in clues):
+            self._link.send(protocol.TimedOut())
+        if self.options.timestamps:
+            plain, labelled = with_time(plain), with_time(labelled)
+        if self._logs and child.options.log is not None:
+            self._logs.write(child.options.log, plain)
+        if child.options.is_shown:
+            self._link.send(protocol.Output(lines.stream, labelled))
+
+    def check_logs(self) -> None:
+        if self._logs:
+            self._logs.check()
+
+    def finish_logs(self) -> None:
+        if self._logs:
+            self._logs.finish()
