@@ -133,33 +133,29 @@ def stop_trees(
     if trees:
         leaders = {tree.pid for tree in trees}
         tags = set() if spare_daemons else {tree.tag for tree in trees}
-        _stop(
-            lambda known: _members(ProcessTable(_bystanders()), leaders, tags, known),
-            leaders if has_had_term else set(),
-            grace_left,
-            pause,
-        )
+        terminated_groups = leaders if has_had_term else set()
+        _stop(leaders, tags, _bystanders(), terminated_groups, grace_left, pause)
 
 
 def stop_tagged(tag: str, grace: float) -> None:
     """End the trees of a parent that was killed."""
-    _stop(
-        lambda known: _members(ProcessTable(), (), {tag}, known),
-        set(),
-        countdown(grace),
-        time.sleep,
-    )
+    _stop((), {tag}, set(), (), countdown(grace), time.sleep)
 
 
 def _stop(
-    find_members: Callable[[set[int]], set[int]],
-    terminated_groups: set[int],
+    leaders: Collection[int],
+    tags: Collection[str],
+    bystanders: set[tuple[int, int]],
+    terminated_groups: Collection[int],
     grace_left: Callable[[], float],
     pause: Callable[[float], None],
 ) -> None:
-    """End the processes that ``find_members`` returns, given those that it found before."""
-    members = find_members(set())
-    for pid in _parents_first(members):
+    """End the members of the trees with these leaders or tags."""
+    table = ProcessTable(bystanders)
+    members = _members(table, leaders, tags)
+    # A parent whose child died first could exit before its own handler ran.
+    parents_first = table.with_descendants(_roots(members, table))
+    for pid in (pid for pid in parents_first if pid in members):
         with suppress(ProcessLookupError, PermissionError):
             if os.getpgid(pid) not in terminated_groups and grace_left() > 0:
                 os.kill(pid, signal.SIGTERM)
@@ -168,29 +164,16 @@ def _stop(
     while members and grace_left() > 0:
         pause(seconds)
         seconds = min(2 * seconds, 0.1)
-        members = find_members(members)
+        members = _members(ProcessTable(bystanders), leaders, tags, members)
     if members:
         warn(f"killing {len(members)} process(es) on {os.uname().nodename} that outlived SIGTERM")
     seconds_left = countdown(_KILL_SECONDS)
     while members and seconds_left() > 0:
         signal_processes(members, signal.SIGKILL)
         pause(0.01)
-        members = find_members(members)
+        members = _members(ProcessTable(bystanders), leaders, tags, members)
     if members:
         warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
-
-
-def _parents_first(pids: set[int]) -> list[int]:
-    """Sort processes for a signal. One whose child died first could exit before its handler ran."""
-    parents = {pid: ids.parent for pid in pids if (ids := procfs.process_ids(pid))}
-
-    def depth(pid: int) -> int:
-        count = 0
-        while pid in parents:
-            pid, count = parents[pid], count + 1
-        return count
-
-    return sorted(parents, key=depth)
 
 
 def _members(
