@@ -24,10 +24,11 @@ def test_a_nodes_ranks_share_tmp_and_get_the_sites_settings(guests, runtime):
     settings = "NCCL_IB_HCA=rxe1 NCCL_IB_TC=41 NCCL_NET_PLUGIN=ofi NCCL_TOPO_FILE=/etc/hostname"
     configure = f"echo topology >/etc/hostname; printf '%s\\n' {settings} >/etc/nccl.conf"
     with guests.changed(configure, "rm /etc/nccl.conf"):
-        script = f"{launch(runtime)} --nproc-per-node 2 --timeout 300 -- sh rank >out"
-        guests.sbatch("-N2 -c2", script)
+        # Docker's client gives up with 125 if the emulated daemon takes two seconds to answer.
+        options = "--nproc-per-node 2 --timeout 300 --retries 3 --retry-on 125"
+        guests.sbatch("-N2 -c2", f"{launch(runtime)} {options} -- sh rank >out")
     rest = "the image's rxe1 41 topology /dev/infiniband/uverbs1"
-    assert sorted(text_of("out").splitlines()) == [
+    assert sorted(text_of("out").splitlines()[-4:]) == [
         f"{rank} /tmp/by{rank & 2} /tmp/by{rank | 1} {rest}" for rank in range(4)
     ]
 
