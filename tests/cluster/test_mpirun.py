@@ -37,7 +37,7 @@ def dist_mpirun(cluster, mpirun, tmp_path):
 
 
 def stdout_of(cluster, job, script):
-    """Run a job, and leave out its stderr, where Open MPI 4 now and then warns about setpgid."""
+    """Run a job, and leave out its stderr."""
     cluster.sbatch(job, f"{script} >stdout")
     return text_of("stdout")
 
@@ -128,6 +128,17 @@ def test_ranks_get_one_sigterm_and_the_time_to_save(cluster, dist_mpirun):
 def test_the_users_options_for_mpirun_win(cluster, dist_mpirun):
     options = "--mpirun-arg={--mca,btl_tcp_if_include,ib0} printenv OMPI_MCA_btl_tcp_if_include"
     assert stdout_of(cluster, "-N2", dist_mpirun + options) == "ib0\nib0\n"
+
+
+@pytest.mark.parametrize("mpirun", ["openmpi4", "openmpi5"], indirect=True)
+def test_open_mpis_harmless_warning_about_setpgid_is_left_out(cluster, dist_mpirun, mpirun):
+    delay = "strace -o calls -e trace=setpgid -e inject=setpgid:delay_enter=2s"
+    Path("slow-mpirun").write_text(f'#!/bin/sh\nexec {delay} {mpirun.split()[0]} "$@"')
+    Path("slow-mpirun").chmod(0o755)
+    script = dist_mpirun + "--mpirun ./slow-mpirun --quiet sh -c 'echo kept >&2'"
+    output = cluster.sbatch("-N2", script).output
+    assert "EACCES" in text_of("calls")
+    assert output == "kept\n" * 2
 
 
 def test_a_warning_signal_and_scancel(cluster, dist_mpirun):

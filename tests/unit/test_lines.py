@@ -20,6 +20,13 @@ def test_labels_do_not_depend_on_how_output_is_cut(chunks):
     )
 
 
+@given(st.integers(1, 30))
+def test_only_whole_lines_of_noise_are_dropped_however_output_is_cut(size):
+    buffer, whole = LineBuffer(b"> ", noise=rb"hum \d"), b"hum 1\na hum 2\nhum 3\nhum 45\nhum 6\n"
+    chunks = [whole[start : start + size] for start in range(0, len(whole), size)]
+    assert b"".join(buffer.feed(data)[1] for data in [*chunks, b""]) == b"> a hum 2\n> hum 45\n"
+
+
 def test_an_endless_line_takes_bounded_memory():
     buffer, part = LineBuffer(b"> "), b"x" * (LONGEST_LINE // 2)
     out = [buffer.feed(data)[1] for data in (part, part, b"end", b"")]

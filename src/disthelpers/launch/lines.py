@@ -13,9 +13,14 @@ _LAST_LINES, _LAST_LINE_WIDTH = 10, 300
 class LineBuffer:
     """The output of one stream. A carriage return also ends a line, so progress bars stay live."""
 
-    def __init__(self, label: bytes = b"", *, shows_prompts: bool = False) -> None:
-        """If it ``shows_prompts``, it does not wait for the end of a line."""
-        self._shows_prompts = shows_prompts
+    def __init__(
+        self, label: bytes = b"", *, shows_prompts: bool = False, noise: bytes = b""
+    ) -> None:
+        """If it ``shows_prompts``, it does not wait for the end of a line.
+
+        It drops the lines that match the pattern ``noise``.
+        """
+        self._shows_prompts, self._noise = shows_prompts, noise
         self.unfinished = bytearray()
         self._label = label
         self._last_byte = b"\n"
@@ -33,6 +38,10 @@ class LineBuffer:
             return b"", b""
         lines = b"".join((self.unfinished, memoryview(data)[:end]))
         self.unfinished = bytearray(data[end:])
+        if self._noise:
+            lines = re.sub(rb"(?m)^%b\n" % self._noise, b"", lines)
+            if not lines:
+                return b"", b""
         labelled = self._labelled(lines)
         self._last_byte = lines[-1:]
         return lines, labelled

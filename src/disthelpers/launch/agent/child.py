@@ -30,6 +30,7 @@ class ChildOptions(Record):
     process: Process | None = None  # The coordinator is told of its exit under this name, if any.
     label: str = ""
     is_shown: bool = True
+    noise: bytes = b""  # A pattern for lines to drop from its stderr.
     log: int | None = None  # A descriptor from `LogFiles`.
     gets_warning_signals: bool = True
     stdin: InputOptions | None = None  # Without it, the child reads /dev/null.
@@ -86,7 +87,7 @@ class Child:
         shows_prompts = options.stdin is not None and options.stdin.is_terminal
         buffer = partial(LineBuffer, options.label.encode(), shows_prompts=shows_prompts)
         # For each pipe that is still open: which stream it is, and its unfinished line.
-        self.pipes = {stdout: (STDOUT, buffer()), stderr: (STDERR, buffer())}
+        self.pipes = {stdout: (STDOUT, buffer()), stderr: (STDERR, buffer(noise=options.noise))}
         streams = (its_stdin, its_stdout, its_stderr)
         try:
             self.tree = ProcessTree(

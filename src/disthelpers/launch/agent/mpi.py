@@ -134,7 +134,8 @@ class _MpiNode:
         log = self._agent.output.open_log("mpirun.log")
         process = Process(os.path.basename(program), implicates_host=False, is_launcher=True)
         command = [program, *options, *users_options, *_RANK_COMMAND]
-        self._start(command, flavour.defaults | self._env, ChildOptions(process, log=log))
+        child_options = ChildOptions(process, noise=flavour.noise, log=log)
+        self._start(command, flavour.defaults | self._env, child_options)
 
     def _start_daemon(self, order: StartDaemon) -> None:
         shell = "csh" if " setenv " in order.line else "sh"  # It is written for the login shell.

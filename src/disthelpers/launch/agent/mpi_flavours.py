@@ -33,6 +33,7 @@ class Flavour(Record):
     rank_variables: Mapping[str, str]  # For each of our names, its own.
     options: Callable[[Setup], list[str]]
     defaults: dict[str, str]  # As variables, so that the user's options and variables can win.
+    noise: bytes = b""  # A pattern for what mpirun prints only because it uses our remote shell.
 
 
 def _open_mpi(option: str, runtime: str, shell: str) -> Callable[[Setup], list[str]]:
@@ -72,6 +73,8 @@ def _hydra(hostfile_option: str, *more: str) -> Callable[[Setup], list[str]]:
     return options
 
 
+# mpirun and its child both set the child's process group. If the child is faster, mpirun warns.
+_OPEN_MPI_NOISE = rb"\[\S+\] plm:[rs]sh: Warning: setpgid\(\S+\) failed in parent .*\(13\)"
 _OPEN_MPI_RANKS = {
     "RANK": "OMPI_COMM_WORLD_RANK",
     "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
@@ -91,6 +94,7 @@ FLAVOURS = {
         _OPEN_MPI_RANKS,
         _open_mpi("--mca", "orte", "rsh"),
         {"OMPI_MCA_hwloc_base_binding_policy": "none"},
+        _OPEN_MPI_NOISE,
     ),
     "Open MPI 5": Flavour(
         r"\((Open MPI|PRRTE)\) \d",
@@ -98,6 +102,7 @@ FLAVOURS = {
         _OPEN_MPI_RANKS,
         _open_mpi("--prtemca", "prte", "ssh"),
         {"PRTE_MCA_hwloc_default_binding_policy": "none"},
+        _OPEN_MPI_NOISE,
     ),
     "MPICH or MVAPICH": Flavour(
         "HYDRA build details", "mpich", _HYDRA_RANKS, _hydra("-f", "-rmk", "user"), {}
