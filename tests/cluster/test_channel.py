@@ -72,6 +72,26 @@ def test_a_suspended_job_goes_on(cluster, way):
     assert wait_for_line("status") == "0", text_of("output")
 
 
+def test_the_wait_for_a_stuck_epilog_ends_at_its_deadline_or_a_signal(cluster_of, tmp_path):
+    Path("epilog").write_text(  # Slurm also runs it after the batch script, which has no step id.
+        f"""#!/bin/sh
+        [ "$SLURM_STEP_ID" ] || exit 0; echo >{tmp_path}/stuck$SLURM_JOB_ID; exec sleep 600"""
+    )
+    Path("epilog").chmod(0o755)
+    cluster = cluster_of(3, f"TaskEpilog={tmp_path}/epilog")
+    late = cluster.submit("-wn1", f"{SOURCE}dist_run --node-timeout 10 true")
+    signalled = {
+        name: cluster.submit(f"-w{node}", f"{SOURCE}dist_run --node-timeout 1h true")
+        for name, node in [("TERM", "n2"), ("USR1", "n3")]
+    }
+    for name, job in signalled.items():
+        wait_until(Path(f"stuck{job}").exists, "the epilog")
+        cluster.run("scancel", "--batch", f"--signal={name}", job)
+    assert "ending srun, which still runs 15 s after the launch" in cluster.wait(late).output
+    for job in signalled.values():
+        assert "disthelpers: warning" not in cluster.wait(job, status=None).output
+
+
 @pytest.mark.parametrize("has_slurm_conf", [True, False])
 def test_salloc_from_behind_a_firewall_that_admits_only_sruns_ports(cluster_of, has_slurm_conf):
     cluster = cluster_of(3, "SrunPortRange=60001-60020")

@@ -142,6 +142,17 @@ def test_a_failure_fails_the_job_and_its_step(cluster, script, status):
     assert "srun: error" not in ours.output
 
 
+def test_a_sites_slow_task_epilog_finishes(cluster_of, tmp_path):
+    Path("epilog").write_text(  # Slurm also runs it after the batch script, which has no HERE.
+        '#!/bin/sh\n[ "$HERE" ] || exit 0; sleep 8; echo >"$HERE/saved$SLURM_NODEID"'
+    )
+    Path("epilog").chmod(0o755)
+    cluster = cluster_of(4, f"TaskEpilog={tmp_path}/epilog")
+    pair = Pair(cluster, "HERE=$PWD LAUNCH true")
+    _, ours = pair.compare(srun_saves=2, srun_succeeds=True)
+    assert ours.status == 0
+
+
 def test_the_step_is_named_after_the_command(cluster):
     script = (
         "LAUNCH /bin/sh -c 'squeue -hs -j $SLURM_JOB_ID -o %j >steps; echo $SLURM_JOB_NAME >job'"

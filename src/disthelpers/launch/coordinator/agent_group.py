@@ -104,10 +104,28 @@ class AgentGroup(AgentWatch):
             loss = NodeLoss(f"it did not stop within {allowed:g} s", is_unreachable=True)
             states.drop(states.running, loss)
         states.check_explanations(math.inf)
+        self.released_at = self.clock.now
         for host in self.hosts:
             self._channel.disconnect(host)
         if not any(loss.is_unreachable for loss in states.lost.values()):
             self._poll_until(lambda: not self._channel.processes, min(_EXIT_SECONDS, at_most))
+        if self._context.transport.runs_epilogs and not states.lost:
+            self._await_epilogs(min(self._context.node_timeout, at_most - _EXIT_SECONDS))
+
+    def _await_epilogs(self, seconds: float) -> None:
+        """Wait longer for the transport, since ending it would cancel its step and the epilogs."""
+
+        def is_over() -> bool:
+            # After a warning signal, the time that is left may be needed to requeue.
+            return not self._channel.processes or self.last_warning_at > -math.inf
+
+        if seconds > 0 and not self.wait_until(is_over, seconds):
+            text = (
+                f"ending {self._context.transport.program}, which still runs "
+                f"{_EXIT_SECONDS + seconds:.0f} s after the launch; "
+                "if an epilog needs longer, raise --node-timeout"
+            )
+            self._context.console.call(partial(log.warn, text))
 
     def _stop_order(self) -> protocol.Stop:
         states, number = self._states, self.cancelled_by

@@ -62,6 +62,7 @@ class AgentWatch:
         self._awaited_kind: type[Message] | None = None
         self._next_silence_check = 0.0
         self.is_stopping = False
+        self.released_at = math.inf  # When we hung up on the agents, which had stopped.
 
     @property
     def lost(self) -> dict[str, NodeLoss]:

@@ -100,7 +100,8 @@ class RunningAttempt:
             for reason, where in fold(reasons).items():
                 warn(f"{where}, after all ranks had succeeded: {reason}")
             is_saving = agents.clock.now < self._warnings.time.saving_until
-            if is_saving and agents.last_warning_at >= self._progress.started_at:
+            were_warned = self._progress.started_at <= agents.last_warning_at <= agents.released_at
+            if is_saving and were_warned:
                 warn(
                     "the ranks exited after a warning signal; if they only saved, use --requeue-on"
                 )

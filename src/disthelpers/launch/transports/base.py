@@ -56,6 +56,7 @@ class Transport:
     starts_own_node_directly = False  # There the agent is the coordinator's child.
     most_starting: int | None = None  # How many commands may wait for their agents at once.
     may_be_signalled = True  # Otherwise its commands are left to end by themselves.
+    runs_epilogs = False  # If it does, its commands still have work to do after the agents' exit.
     sends_commands = True  # Otherwise each node has the command, and is only told when to run it.
     start_timeout = 120.0  # The default.
 

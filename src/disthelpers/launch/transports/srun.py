@@ -74,6 +74,7 @@ class Srun(Transport):
 
     program = "srun"
     has_pipes = False
+    runs_epilogs = True
     scheduler: Slurm
 
     def commands(self, hosts: Sequence[str], name: str) -> list[RemoteCommand]:
