@@ -101,8 +101,12 @@ def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
         "from mpi4py import MPI; import time\n"
         "MPI.COMM_WORLD.Abort(7) if MPI.COMM_WORLD.rank == 1 else time.sleep(600)"
     )
-    output = cluster.sbatch("-N2", dist_mpirun + "--retries 1 --wait 0 python rank.py", 7).output
-    assert "with status 7 (try 2 of 2); giving up" in output
+    job = cluster.sbatch("-N2", dist_mpirun + "--retries 1 --wait 0 python rank.py", status=None)
+    last_try = job.output.partition("(try 1 of 2)")[2]
+    # Intel's mpirun sometimes dies of SIGPIPE before it has passed on a word of the abort.
+    is_abort_lost = "intelmpi" in dist_mpirun and "MPI_Abort" not in last_try
+    assert job.status == (141 if is_abort_lost else 7), job.output
+    assert f"with status {job.status} (try 2 of 2); giving up" in last_try
 
 
 def test_a_rank_that_fails_outside_mpi_ends_the_others(cluster, dist_mpirun):

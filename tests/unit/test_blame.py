@@ -312,6 +312,26 @@ def test_mpi_abort_names_its_rank_and_not_mpiruns_node():
     assert (failure.rank, failure.status, failure.host) == (3, 7, None)
 
 
+@pytest.mark.parametrize("mpiruns_status", [141, 255])
+@pytest.mark.parametrize(("code", "status"), [(7, 7), (-2, 254), (263, 7)])
+def test_an_aborts_code_outlasts_intels_mpirun(mpiruns_status, code, status):
+    mpirun = Process("mpirun", implicates_host=False, is_launcher=True)
+    line = f"Abort({code}) on node 1 (rank 1 in comm 0): application called MPI_Abort(...)"
+    failure = failure_of([ended(0, mpiruns_status, line, process=mpirun)])
+    assert (failure.reason, failure.status) == (f"rank 1 exited with status {status}", status)
+
+
+@pytest.mark.parametrize("mpiruns_status", [141, 255])
+def test_a_ranks_status_outlasts_intels_mpirun(mpiruns_status):
+    mpirun = Process("mpirun", implicates_host=False, is_launcher=True)
+    exits = [
+        ended(0, mpiruns_status, process=mpirun),
+        ended(1, 7, process=Process("rank 1", 1, mpirun_seconds=2)),
+    ]
+    assert (failure_of(exits).rank, failure_of(exits).status) == (1, 7)
+    assert (failure_of(exits[:1]).rank, failure_of(exits[:1]).status) == (None, mpiruns_status)
+
+
 @given(st.text('[rank1]: Traceback(most recent call last)\nFile"error,in0', max_size=200))
 def test_any_output_leads_to_a_failure_with_its_status(text):
     for process in (None, Process("torchrun", 1, is_launcher=True)):

@@ -38,7 +38,9 @@ if TYPE_CHECKING:
 
 _TOGETHER_SECONDS = 10  # Failures this close may be one and the same.
 _TIME_OUT_SPREAD = 2
-_ANY_FAILURE = 255  # Intel's mpirun exits with it, whatever the status of its rank.
+# Intel's mpirun exits with 255, whatever the status of its rank. Or it dies of SIGPIPE, when it
+# tells a daemon to stop that has just done so.
+_ANY_FAILURE = (255, 128 + signal.SIGPIPE)
 
 
 def diagnose(evidence: Evidence) -> Verdict | None:
@@ -62,7 +64,7 @@ def diagnose(evidence: Evidence) -> Verdict | None:
         failure = explain_hang(plain.replace(reason=""), ranks, evidence)
     else:
         failure = _lost_connection(failed or [first], ranks, evidence)
-    if first.process.is_launcher and first.status == _ANY_FAILURE:
+    if first.process.is_launcher and first.status in _ANY_FAILURE:
         return Verdict("failed", failure)
     return Verdict("failed", failure.replace(status=first.status))
 

@@ -18,7 +18,7 @@ _FIRST_WORKER = re.compile(r"failed \(exitcode: -?\d+\) local_rank: (\d+)")
 _WORKER = re.compile(r" +rank +: (\d+) \(local_rank: (\d+)\)")
 _WORKER_STATUS = re.compile(r" +exitcode +: (-?\d+)")
 _MPI_ABORT = re.compile(
-    r"MPI_ABORT was invoked on rank (\d+)|Abort\(\d+\) on node \d+ \(rank (\d+) .*MPI_Abort"
+    r"MPI_ABORT was invoked on rank (\d+)|Abort\((-?\d+)\) on node \d+ \(rank (\d+) .*MPI_Abort"
 )
 _LAUNCHERS_OWN = ("torch/distributed/run.py", "torch/distributed/launcher/", "accelerate/commands/")
 
@@ -112,7 +112,9 @@ class ClueFinder:
             self._workers.clear()  # They may be from before a restart of the workers.
         elif (abort := _MPI_ABORT.search(text)) and not self._workers:
             self._first_worker = 0
-            self._workers[0] = WorkerExit(int(abort[1] or abort[2]), None)
+            open_mpi_rank, code, hydra_rank = abort.groups()
+            returncode = int(code or 0) % 256 or None  # An abort with 0 is still a failure.
+            self._workers[0] = WorkerExit(int(open_mpi_rank or hydra_rank), returncode)
 
     def _clue(self, rank: int | None, speaker: _Speaker, line: str, text: str) -> Clue | None:
         # Other lines can land in the middle of a traceback. Its own last line is a name.
