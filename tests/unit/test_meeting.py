@@ -7,12 +7,14 @@ from itertools import repeat
 import pytest
 from harness import DEADLINE, wait_until
 
-from disthelpers import DistHelpersError
+from disthelpers import DistHelpersError, get_unused_ports
 from disthelpers.rendezvous.meeting import Attendee, host_meeting, join_meeting, meeting_ports
 
 
 @pytest.fixture
-def key():
+def key(monkeypatch):
+    # Tests that run at the same time may hold any of the usual ports.
+    monkeypatch.setattr("disthelpers.rendezvous.meeting.MEETING_PORTS", get_unused_ports(8))
     return os.urandom(8).hex()
 
 
