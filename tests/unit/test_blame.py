@@ -321,6 +321,14 @@ def test_an_aborts_code_outlasts_intels_mpirun(mpiruns_status, code, status):
     assert (failure.reason, failure.status) == (f"rank 1 exited with status {status}", status)
 
 
+@pytest.mark.parametrize("code", [0, 256])
+def test_an_abort_whose_code_reads_as_success_has_mpiruns_status(code):
+    mpirun = Process("mpirun", implicates_host=False, is_launcher=True)
+    line = f"Abort({code}) on node 1 (rank 1 in comm 0): application called MPI_Abort(...)"
+    failure = failure_of([ended(0, 255, line, process=mpirun)])
+    assert (failure.rank, failure.status) == (1, 255)
+
+
 @pytest.mark.parametrize("mpiruns_status", [141, 255])
 def test_a_ranks_status_outlasts_intels_mpirun(mpiruns_status):
     mpirun = Process("mpirun", implicates_host=False, is_launcher=True)

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _TOGETHER_SECONDS = 10  # Failures this close may be one and the same.
 _TIME_OUT_SPREAD = 2
 # Intel's mpirun exits with 255, whatever the status of its rank. Or it dies of SIGPIPE, when it
-# tells a daemon to stop that has just done so.
+# writes to a daemon that has just exited.
 _ANY_FAILURE = (255, 128 + signal.SIGPIPE)
 
 

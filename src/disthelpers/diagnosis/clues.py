@@ -113,7 +113,8 @@ class ClueFinder:
         elif (abort := _MPI_ABORT.search(text)) and not self._workers:
             self._first_worker = 0
             open_mpi_rank, code, hydra_rank = abort.groups()
-            returncode = int(code or 0) % 256 or None  # An abort with 0 is still a failure.
+            # Without a code, or with one that reads as success, mpirun's status stands in.
+            returncode = int(code or 0) % 256 or None
             self._workers[0] = WorkerExit(int(open_mpi_rank or hydra_rank), returncode)
 
     def _clue(self, rank: int | None, speaker: _Speaker, line: str, text: str) -> Clue | None:
