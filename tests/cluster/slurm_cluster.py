@@ -17,7 +17,7 @@ CONFIG = """
 ClusterName=test
 SlurmctldHost=login({login})
 SlurmUser=root
-AuthInfo=socket={state}/munge.socket,cred_expire={credential_seconds}
+AuthInfo=socket={state}/munge/socket,cred_expire={credential_seconds}
 StateSaveLocation={state}/controller
 SlurmdSpoolDir={state}/spool-%n
 SlurmctldPidFile={state}/slurmctld.pid
@@ -48,7 +48,7 @@ PartitionName=cloud Nodes={cloud} State=UP
 
 
 class Cluster(Hosts, Jobs):
-    daemons = "slurmd "
+    daemons = "slurmd |munged "
 
     def __init__(
         self,
@@ -71,9 +71,8 @@ class Cluster(Hosts, Jobs):
 
     def start_services(self):
         self._write_configuration()
-        munge_files = [f"--{kind}-file={self.state}/munge.{kind}" for kind in ("key", "pid", "log")]
-        munge_files += [f"--seed-file={self.state}/munge.seed"]
-        self.run("munged", "--force", f"--socket={self.state}/munge.socket", *munge_files)
+        for host in self.hostnames:
+            self._start_munged(host)
         self.run("slurmctld")
         for node in self.nodes:
             self.run("slurmd", "-N", node, on=node)
@@ -144,8 +143,21 @@ class Cluster(Hosts, Jobs):
 
         wait_until(lambda: states() == ["idle"] * len(self.nodes), f"idle nodes; see {self.state}")
 
+    def _start_munged(self, host):
+        """Give a host its own munged, as on a real cluster.
+
+        A shared one rejects a step's credential as replayed on all nodes but the first. Slurm 22.05
+        accepts that, but can free the error message twice when steps start together, and abort.
+        """
+        own = self.state / "munge"
+        self.run("mount", "-t", "tmpfs", "tmpfs", own, on=host)
+        files = [f"--{kind}-file={own}/{kind}" for kind in ("pid", "log", "seed")]
+        files += [f"--key-file={self.state}/munge.key", f"--socket={own}/socket"]
+        self.run("munged", "--force", *files, on=host)
+
     def _write_configuration(self):
         (self.state / "controller").mkdir()
+        (self.state / "munge").mkdir()
         (self.state / "munge.key").touch(0o600)
         (self.state / "munge.key").write_bytes(os.urandom(128))
         (self.state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
