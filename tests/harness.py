@@ -102,10 +102,11 @@ def in_shell(shell, script, *arguments, **options):
     return run(*shell_command(shell, script), *arguments, **options)
 
 
-def wait_until(condition, what):
+def wait_until(condition, what, evidence=lambda: ""):
+    """Return the condition's first true value. At the deadline, fail and show `evidence()`."""
     deadline = time.monotonic() + DEADLINE
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {DEADLINE} s for {what}"
+        assert time.monotonic() < deadline, f"waited {DEADLINE} s for {what}\n{evidence()}"
         time.sleep(0.02)
     return result
 

@@ -166,10 +166,7 @@ class Hosts:
         """Undo a test's changes, and check that it has left no process."""
         for host in self.hostnames:
             self.set_hosts(host)
-        try:
-            wait_until(lambda: not self.strays(), "all processes to leave the nodes")
-        except AssertionError as error:
-            raise AssertionError(f"{error}: {self.strays()}") from None
+        wait_until(lambda: not self.strays(), "all processes to leave the nodes", self.strays)
 
     def _processes(self, nodes):
         networks = {os.readlink(f"/proc/{self._pids[node]}/ns/net") for node in nodes}

@@ -33,7 +33,12 @@ class Jobs:
         return "".join(map(text_of, logs))
 
     def wait_for_end(self, job_id):
-        wait_until(lambda: not self.run("squeue", "-hj", job_id).stdout, f"job {job_id} to end")
+        def queue():
+            return self.run("squeue", "-hj", job_id).stdout
+
+        wait_until(
+            lambda: not queue(), f"job {job_id} to end", lambda: self.output(job_id) + queue()
+        )
 
     def wait(self, job_id, status=0):
         self.wait_for_end(job_id)

@@ -141,7 +141,10 @@ class Cluster(Hosts, Jobs):
         def states():
             return self.run("sinfo", "-hNo", "%T", "-pmain,cloud", status=None).stdout.split()
 
-        wait_until(lambda: states() == ["idle"] * len(self.nodes), f"idle nodes; see {self.state}")
+        def evidence():
+            return f"states: {states()}\nprocesses: {list(self._processes(self.nodes).values())}"
+
+        wait_until(lambda: states() == ["idle"] * len(self.nodes), "idle nodes", evidence)
 
     def _start_munged(self, host):
         """Give a host its own munged, as on a real cluster.
