@@ -82,6 +82,35 @@ def test_nccls_watchdog_accuses_none_of_those_that_it_aborts():
     assert (everyone.rank, everyone.host, everyone.cause) == (None, None, "hang")
 
 
+ABORT_AT_EXIT = """terminate called without an active exception
+Fatal Python error: Aborted
+
+Thread 0x00007f759b226240 (most recent call first):
+  <no Python frame>
+
+Extension modules: numpy._core._multiarray_umath, torch._C (total: 2)
+"""
+
+
+def test_a_thread_that_aborts_the_program_at_its_end_is_no_fault_of_the_node():
+    failure = failure_of([ended(0, 0), ended(1, 134, ABORT_AT_EXIT)], size=2)
+    assert (failure.rank, failure.cause, failure.is_host_suspect) == (1, "program", False)
+    assert failure.message == "terminate called without an active exception"
+    assert "destroy_process_group()" in failure.advice
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("ValueError: a shard has no labels", "program"),
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "hardware"),
+    ],
+)
+def test_an_abort_at_the_end_does_not_hide_the_error_before_it(error, cause):
+    failure = failure_of([ended(1, 134, traceback(error) + ABORT_AT_EXIT)])
+    assert (failure.message, failure.cause) == (error, cause)
+
+
 def test_the_view_of_the_manual():
     states = [seen(rank, EVALUATE if rank == 2 else ALL_REDUCE) for rank in range(4)]
     assert stack_rows(failure_of(states=states, limit_reached=STALL).stacks) == [

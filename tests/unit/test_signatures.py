@@ -105,6 +105,7 @@ LOST_PEERS = [
 PROGRAM = [
     "*** An error occurred in MPI_Init",
     "*** An error occurred in MPI_Init_thread",
+    "terminate called without an active exception",
     "RuntimeError: CUDA error: device-side assert triggered",
     "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
     "Memory access fault by GPU node-4 (Agent handle: 0x152e220) on address (nil).",
@@ -161,7 +162,7 @@ UNKNOWN = [
     "F1225 10:00:00.123456      81 shape.cc:12] Check failed: size >= 0",
     "2026-12-25 10:00:00.123456: F tensorflow/core/framework/tensor.cc:7] Check failed: ok",
     "  what():  vector::_M_range_check",
-    "terminate called without an active exception",
+    "terminate called after throwing an instance of 'std::out_of_range'",
 ]
 SAMPLES = [
     (line, cause, role)

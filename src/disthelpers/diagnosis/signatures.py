@@ -423,11 +423,19 @@ _GENERAL = (
         "unknown",
         "Open MPI 4.1, help-mpi-errors.txt; MPICH, libmpich.so",
     ),
+    # Gloo's threads do this now and then, when the program ends right after a collective.
+    Signature(
+        r"terminate called without an active exception",
+        "program",
+        "libstdc++; https://github.com/pytorch/pytorch/issues/190489",
+        advice="a C++ thread was probably still running when the program ended; "
+        "in PyTorch, release the process groups and call destroy_process_group() first",
+    ),
     Signature(r"Fatal Python error: ", "unknown", _PYTHON),
     Signature(r"Caught signal \d+ \(", "unknown", "UCX, libucs.so"),
     Signature(r"\bF\d{4} \d\d:\d\d:[\d.]+ |\d: F \S{1,200}:\d+\] ", "unknown", "glog and Abseil"),
     Signature(r"what\(\): ", "unknown", "libstdc++"),
-    Signature(r"terminate called (after throwing|without an active)", "unknown", "libstdc++"),
+    Signature(r"terminate called after throwing", "unknown", "libstdc++"),
 )
 
 # When a process printed several of these messages, the earliest entry is the one that matters.
