@@ -111,11 +111,11 @@ def test_accelerate(cluster):
         total = it.reduce(torch.tensor(it.process_index + 1), "sum")
         rank, size = it.process_index, it.num_processes
         print(f"rank {rank} of {size} on {socket.gethostname()}: sum {total}")
-        it.end_training()"""
+        it.end_training()
+        from leave import leave; leave()"""
     )
-    output = cluster.sbatch(
-        "-N2", SOURCE + "dist_run sh -c 'accelerate launch --cpu train.py'"
-    ).output
+    script = SOURCE + "dist_run sh -c 'accelerate launch --cpu train.py'"
+    output = cluster.sbatch("-N2", script, env={"PYTHONPATH": PROGRAMS}).output
     assert sums(output) == expected_sums("gpu1", "gpu2")
 
 
@@ -149,7 +149,9 @@ def test_lightning_and_transformers_under_the_default(cluster):
         fabric.launch()
         total = fabric.all_reduce(torch.tensor(fabric.global_rank + 1), reduce_op="sum")
         trainer = transformers.TrainingArguments("out", use_cpu=True, report_to=[])
-        print(f"seen {total:.0f} {trainer.process_index}/{trainer.world_size}")"""
+        print(f"seen {total:.0f} {trainer.process_index}/{trainer.world_size}")
+        from leave import leave; leave()"""
     )
-    output = cluster.sbatch("-N2", SOURCE + "dist_run python train.py").output
+    script = SOURCE + "dist_run python train.py"
+    output = cluster.sbatch("-N2", script, env={"PYTHONPATH": PROGRAMS}).output
     assert sorted(re.findall(r"seen (.*)", output)) == ["3 0/2", "3 1/2"]

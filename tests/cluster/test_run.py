@@ -249,7 +249,10 @@ def test_training_that_is_killed_midway_resumes_and_finishes(cluster):
                 os.kill(os.getpid(), 9)
             step(self)
         torch.optim.SGD.step = crashing_step
-        runpy.run_path("examples/resumable_training.py")"""
+        variables = runpy.run_path("examples/resumable_training.py")
+        # The example must end Gloo's threads, which can abort Python as it exits.
+        while "gloo" in os.popen(f"cat /proc/{os.getpid()}/task/*/comm").read():
+            pass"""
     )
     output = cluster.sbatch("-N2", RUN + "--retries 1 --wait 0 python crashing.py").output
     assert len(re.findall(r"rank \d of 2: steps 1[01]-60, slope 3.00", output)) == 2

@@ -104,7 +104,12 @@ if framework == "torch":
     rank = torch.distributed.get_rank()
 
     def all_reduce():
-        torch.distributed.all_reduce(torch.ones(1), group=group)
+        tensor = torch.ones(1)
+        references = sys.getrefcount(tensor)
+        torch.distributed.all_reduce(tensor, group=group)
+        # If Gloo's thread lets go of the tensor while Python exits, it aborts the process.
+        while sys.getrefcount(tensor) > references:
+            time.sleep(0.001)
 elif framework == "jax":
     import jax
     from jax.experimental.multihost_utils import process_allgather

@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from leave import leave
 from pause import pause
 
 
@@ -37,3 +38,4 @@ trainer = lightning.Trainer(
 trainer.fit(model, torch.utils.data.DataLoader(torch.linspace(-2, 2, 64)[:, None], batch_size=32))
 steps, slope = f"{model.first_step}-{trainer.global_step}", model.layer.weight.item()
 print(f"rank {trainer.global_rank} of {trainer.world_size}: steps {steps}, slope {slope:.2f}")
+leave()

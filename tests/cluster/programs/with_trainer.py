@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from leave import leave
 from pause import pause
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import get_last_checkpoint
@@ -49,3 +50,4 @@ trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[
 trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
 steps, slope = f"{held.first_step}-{trainer.state.global_step}", model.layer.weight.item()
 print(f"rank {arguments.process_index} of {arguments.world_size}: steps {steps}, slope {slope:.2f}")
+leave()
