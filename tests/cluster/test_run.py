@@ -196,6 +196,16 @@ def test_a_step_is_cancelled_even_if_only_one_node_still_works(cluster, name):
     assert (report()["outcome"], len(report()["attempts"])) == ("cancelled", 1)
 
 
+def test_a_kill_that_reaches_one_node_before_the_others_is_a_cancel(cluster):
+    job = cluster.submit("-N4", RUN + "--retries 1 --wait 0" + worker("sleep 600"))
+    await_ranks(4)
+    cluster.kill_agent("gpu11")
+    wait_until(lambda: "task 3: Killed" in cluster.output(job), "the launch to hear of it")
+    cluster.run("scancel", "--signal=KILL", f"{job}.0")
+    cluster.wait(job, status=137)
+    assert (report()["outcome"], len(report()["attempts"])) == ("cancelled", 1)
+
+
 @pytest.mark.parametrize("target", ["--batch", "--full", ""])
 def test_a_warning_signal_arrives_once_and_the_script_goes_on(cluster, target):
     Path("rank.py").write_text(

@@ -28,6 +28,7 @@ _CONNECT_SECONDS = 30  # For an agent to get through, at most.
 _LAST_WORDS_SECONDS = 0.2  # For what an agent printed to follow the news of its exit.
 _CLEAN_UP_SECONDS = 30  # For an agent to finish, beyond the grace.
 _EXIT_SECONDS = 5  # For the transport's processes to end after their agents.
+_KILL_SECONDS = 2  # For a cancel by SIGKILL to reach the last node.
 _SWEEP_SECONDS = 20
 _REDIAL_SECONDS = 2  # A peer that has lost only its agent dials again at once.
 _LEAST_START_SECONDS = 5  # With less time than this, starting anew would blame healthy nodes.
@@ -103,6 +104,8 @@ class AgentGroup(AgentWatch):
         if not self._poll_until(lambda: not states.running, allowed):
             loss = NodeLoss(f"it did not stop within {allowed:g} s", is_unreachable=True)
             states.drop(states.running, loss)
+        # Once we hang up, the agents exit, and a cancel that is on its way would leave no trace.
+        self._poll_until(lambda: not states.are_only_some_killed, min(_KILL_SECONDS, at_most))
         states.check_explanations(math.inf)
         self.released_at = self.clock.now
         for host in self.hosts:

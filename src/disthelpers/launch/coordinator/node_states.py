@@ -51,6 +51,11 @@ class NodeStates:
         """Whether a stop signal has reached some agent directly."""
         return bool(self.signalled or self.cancelled_by)
 
+    @property
+    def are_only_some_killed(self) -> bool:
+        """Whether SIGKILL has ended some agents but not all, which is also how a cancel begins."""
+        return 0 < self._killed < self._node_count and not self.cancelled_by
+
     def on_message(self, host: str, now: float, real_time: float) -> None:
         self.connected.add(host)
         if host in self.running:
