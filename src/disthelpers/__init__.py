@@ -86,7 +86,7 @@ if TYPE_CHECKING:
     from .launch.status import RankStatus, StatusResult, dist_status
     from .ports import get_unused_port, get_unused_ports, wait_for_port
     from .rendezvous.node_info import NodeInfo, init_node_info
-    from .retry import run_with_retry
+    from .retry.run import run_with_retry
     from .system.literals import (
         Binding,
         Cause,
@@ -127,7 +127,7 @@ else:
         "launch.status": ["RankStatus", "StatusResult", "dist_status"],
         "ports": ["get_unused_port", "get_unused_ports", "wait_for_port"],
         "rendezvous.node_info": ["NodeInfo", "init_node_info"],
-        "retry": ["run_with_retry"],
+        "retry.run": ["run_with_retry"],
         "system.literals": [
             "Binding",
             "Cause",

@@ -66,7 +66,7 @@ def test_imports_form_no_cycle():
 
 def test_the_top_level_shows_only_the_library():
     files = {path.stem for path in PACKAGE.glob("[a-z]*.py")}
-    assert files == {"ports", "hostlists", "hostfile", "retry", "dist_env", "errors"}
+    assert files == {"ports", "hostlists", "hostfile", "dist_env", "errors"}
 
 
 SLURMS_WORDS = re.compile(
@@ -88,6 +88,7 @@ def words_in_code(module):
 
 def test_slurm_stays_inside_its_folders():
     tables = [("job", "schedulers", "__init__"), ("launch", "transports", "__init__")]
+    tables.append(("retry", "tries"))  # It only calls its neighbour, `srun`.
     own = [module for module in MODULES if "slurm" in module or module[-1].startswith("srun")]
     released_values = {"slurm", "srun", "salloc"}
     found = {module: set(filter(SLURMS_WORDS.search, words_in_code(module))) for module in MODULES}

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from harness import BIN, DEADLINE, cli, is_running, text_of, wait_for_line, wait
 
 from disthelpers import DistHelpersError, run_with_retry
 from disthelpers.retry import RetryPolicy
+from disthelpers.retry.srun import SrunMessages
 from disthelpers.system.signals import SignalInbox
 
 COUNT = "echo $DISTHELPERS_ATTEMPT >>attempts"
@@ -99,7 +101,7 @@ def test_a_time_out_stops_the_whole_tree():
     assert "outlived SIGTERM" in done.stderr
 
 
-def test_what_a_command_leaves_gets_sigterm_parents_first(monkeypatch):
+def test_what_a_failed_command_leaves_gets_sigterm_parents_first(monkeypatch):
     """A shell whose child died first would leave `wait` and exit before its trap had run."""
     Path("chain").write_text(
         """if [ $1 = 0 ]; then echo >ready; exec sleep 600; fi
@@ -110,25 +112,24 @@ def test_what_a_command_leaves_gets_sigterm_parents_first(monkeypatch):
     os.mkfifo("ready")
     sent, kill = [], os.kill
     monkeypatch.setattr(os, "kill", lambda *signalled: sent.append(signalled) or kill(*signalled))
-    run_with_retry(sh("sh chain 20 & read _ <ready"), tries=1)
+    run_with_retry(sh("sh chain 20 & read _ <ready; exit 1"), tries=1)
     terminated = [str(pid) for pid, number in sent if number == signal.SIGTERM]
     assert terminated[:20] == text_of("chained").split()
     assert text_of("trapped") == "\n" * 20
 
 
 @pytest.mark.parametrize("status", [0, 1])
-def test_only_a_daemon_of_a_successful_command_outlives_it(status):
+def test_only_the_children_of_a_successful_command_outlive_it(status):
     script = f"""
         sleep 600 & echo $! >child
         mkfifo ready; setsid sh -c 'echo $$ >daemon; echo >ready; exec sleep 600' &
         read _ <ready; exit {status}
     """
     run_with_retry(sh(script), tries=1)
-    daemon = int(text_of("daemon"))
-    assert not is_running(int(text_of("child")))
-    assert is_running(daemon) == (status == 0)
-    if status == 0:
-        os.kill(daemon, signal.SIGKILL)
+    for pid in (int(text_of("child")), int(text_of("daemon"))):
+        assert is_running(pid) == (status == 0)
+        if status == 0:
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "QUIT"])
@@ -207,3 +208,51 @@ def test_a_second_ctrl_c_is_no_echo():
         process.send_signal(signal.SIGINT)
         wait_until(lambda: text_of("interrupts") == "\n\n", "the second interrupt")
         process.terminate()
+
+
+def test_a_cancel_kills_after_the_grace_and_is_no_success():
+    cancel = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        script = f"trap '' TERM; {COUNT}; {IDLE}"
+        call = pool.submit(run_with_retry, sh(script), cancel=cancel, grace=0.1)
+        wait_for_line("attempts")
+        cancel.set()
+        assert call.result(DEADLINE) == 137
+    assert text_of("attempts") == "1\n"
+
+
+def test_a_command_that_exits_with_0_when_told_to_stop_is_not_done():
+    with start(script=f"trap 'exit 0' TERM; {COUNT}; {IDLE}") as process:
+        wait_for_line("attempts")
+        process.terminate()
+        assert process.wait(DEADLINE) == 143
+
+
+def test_a_child_finishes_the_file_of_a_successful_command():
+    os.mkfifo("go")
+    script = "seq 5000 > >(read _ <go; cat >out; echo >finished)"
+    command = [BIN / "disthelpers", "retry", "--", "bash", "-c", script]
+    assert subprocess.call(command, stdin=subprocess.DEVNULL) == 0
+    Path("go").write_text("\n")
+    wait_for_line("finished")
+    assert len(text_of("out").split()) == 5000
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_cancel"),
+    [
+        (
+            ["srun: Job step aborted: Waiting up to 7 seconds", "srun: error: a: task 0: Killed"],
+            True,
+        ),
+        (["slurmstepd: error: *** STEP 7.0 ON a CANCELLED AT 2026-01-01T00:00:00 ***"], True),
+        (["srun: error: a: task 0: Exited with exit code 1", "srun: Job step aborted"], False),
+        (["*** STEP 7.0 ON a CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"], False),
+        (["srun: error: a: task 0: Killed"], False),
+    ],
+)
+def test_sruns_messages_tell_a_cancel_from_a_crash(lines, is_cancel):
+    messages = SrunMessages()
+    for line in lines:
+        messages.on_line(line.encode())
+    assert messages.show_a_cancel == is_cancel

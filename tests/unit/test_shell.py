@@ -168,9 +168,9 @@ def test_retry_passes_arguments_intact(shell, arguments):
 
 def test_a_command_string_is_split_and_globbed_but_not_evaluated(shell):
     Path("a.txt").touch()
-    command = 'printf [%s]\n"x y" $HOME ; | *.txt none* ~'
+    command = 'printf [%s]\n"x y" $HOME ; a;b >=2 <s> *.txt none* ~'
     done = in_shell(shell, 'run_with_retry "$1"', command)
-    assert done.stdout == '["x][y"][$HOME][;][|][a.txt][none*][~]'
+    assert done.stdout == '["x][y"][$HOME][;][a;b][>=2][<s>][a.txt][none*][~]'
 
 
 def test_a_command_string_may_name_a_function_that_changes_the_shell(shell):
@@ -275,3 +275,73 @@ def test_settings_need_no_export(shell):
 def test_the_string_forms_wait_takes_a_unit(shell):
     done = in_shell(shell, 'run_with_retry "false" 2 0.001m', status=1)
     assert "(try 1 of 2); retrying in 0.001m\n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "rest", ["&& false", "|| true", "| cat", "> out", ">out", "2>&1", "< in", "&"]
+)
+def test_a_command_string_with_an_operator_runs_nothing(shell, rest):
+    done = in_shell(shell, 'run_with_retry "$1"', f"touch made {rest}", status=2)
+    assert f"-- bash -c 'touch made {rest}'\n" in done.stderr
+    assert not os.listdir()
+
+
+def test_the_line_that_is_offered_for_an_operator_works_as_typed(shell):
+    refusal = in_shell(shell, 'run_with_retry "$1" 2 0', "echo 'a  b' && false", status=2).stderr
+    assert in_shell(shell, refusal.partition("write: ")[2], status=1).stdout == "a  b\n" * 2
+
+
+@pytest.mark.parametrize("status", [0, 7])
+@pytest.mark.parametrize("name", ["TERM", "HUP"])
+def test_the_string_form_ends_at_a_signal_that_the_script_traps(shell, name, status):
+    script = f"""
+        trap 'echo "it'\\''s $?"
+            echo bye' {name}; trap 'echo exit' EXIT; trap >before
+        work() {{ echo try; kill -{name} $$; return {status}; }}
+        nested() {{ run_with_retry work 3 0; }}
+        run_with_retry nested 3 0 || echo $?
+        trap >after; run_with_retry true
+    """
+    expected = status or 128 + signal.Signals[f"SIG{name}"]
+    assert in_shell(shell, script).stdout == f"try\nit's 0\nbye\n{expected}\nexit\n"
+    assert text_of("before") == text_of("after")
+
+
+def test_the_string_form_ends_at_a_signal_for_which_zsh_has_a_function():
+    script = """
+        TRAPTERM() { echo bye; }; trap >before
+        work() { echo try; kill $$; return 7; }
+        run_with_retry work 3 0 || echo $?; trap >after
+    """
+    assert in_shell("zsh", script).stdout == "try\nbye\n7\n"
+    assert text_of("before") == text_of("after")
+
+
+@pytest.mark.parametrize("call", ["run_with_retry true", "run_with_retry -- true"])
+def test_a_subshell_does_not_get_the_traps_of_its_parent(call):
+    script = f"trap 'echo parents' TERM; ({call}; kill $BASHPID; echo alive) || echo $?"
+    assert in_shell("bash", script).stdout == "143\n"
+
+
+def test_a_trace_shows_no_secret(shell):
+    Path("site.env").write_text("HF_TOKEN=hunter3\nunset MINE\n")
+    script = """
+        DISTHELPERS_SECRET=hunter2; export MINE=hunter4; set -x
+        get_unused_port; init_dist_env; init_node_info; load_fabric_env site.env
+        run_with_retry true; run_with_retry -- true; dist_run -- true
+        load_fabric_env no.env || echo "status $?"; : still traced; printenv HF_TOKEN
+    """
+    done = in_shell(shell, script)
+    assert done.stdout.endswith("status 2\nhunter3\n")
+    assert "still traced" in done.stderr
+    assert "hunter" not in done.stderr
+
+
+@pytest.mark.parametrize("other", ["ksh", "tcsh", "fish"])
+def test_another_shell_gets_one_line(other):
+    if not shutil.which(other):
+        pytest.skip(f"{other} is not installed")
+    source = "." if other == "ksh" else "source"
+    done = run(other, "-c", f"{source} {SHELL_FILE}", status=1, env={"HOME": Path.cwd()})
+    assert done.stderr.count("\n") == 1
+    assert "bash, zsh or dash, or use the disthelpers command" in done.stderr

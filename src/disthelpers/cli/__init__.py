@@ -36,8 +36,8 @@ COMMANDS = {
     "retry": "run a command again when it fails",
     "completion": "print the tab completion for bash and zsh",
 }
-_INTERNAL_COMMANDS = ["_endpoint"]
-_DEPENDENCIES = ("hostlist", "netifaces", "tenacity")
+_INTERNAL_COMMANDS = ["_endpoint", "_replay"]
+_LAUNCHING_COMMANDS = ("run", "each", "mpirun", "doctor")
 _SIGINT_STATUS, _SIGPIPE_STATUS = 130, 141
 
 
@@ -54,12 +54,11 @@ def run_command_line(argv: list[str]) -> int:
         print_line(f"error: {error}")
         return error.exit_status
     except ModuleNotFoundError as error:
-        if error.name not in _DEPENDENCIES:
+        from ..system.dependencies import PACKAGES, describe_missing
+
+        if error.name not in PACKAGES:
             raise
-        print_line(
-            f"error: {sys.executable} lacks the module {error.name}; run `pip install .` in the "
-            "checkout, or set DISTHELPERS_PYTHON to a Python that has disthelpers"
-        )
+        print_line(f"error: {describe_missing(error.name)}")
         return 1
     except KeyboardInterrupt:
         return _SIGINT_STATUS
@@ -89,8 +88,13 @@ def _dispatch(argv: list[str]) -> int:
     module, parser = subcommand(argv[0])
     # Options may stand between presets. That parser cannot take a trailing command.
     parse = parser.parse_intermixed_args if argv[0] == "fabric" else parser.parse_args
+    arguments = parse(argv[1:])
+    if argv[0] in _LAUNCHING_COMMANDS:  # Their agents would miss a module only on the nodes.
+        from ..system.dependencies import PACKAGES, require
+
+        require(*PACKAGES)
     try:
-        return int(module.run(parse(argv[1:])) or 0)
+        return int(module.run(arguments) or 0)
     except InputError as error:
         raise InputError(_with_option_names(str(error), parser)) from None
 

@@ -6,7 +6,7 @@ example:
 
 import argparse
 
-from ..retry import run_with_retry
+from ..retry.run import run_with_retry
 from .arguments import DURATIONS, add_command, add_duration, add_pacing, call
 
 

@@ -37,7 +37,8 @@ class ProcessTree:
     ) -> None:
         """``spawn`` takes an environment, starts the command in it, and returns its id.
 
-        It must make the command the leader of a new process group or session.
+        It makes the command the leader of a new process group or session, unless the command is to
+        share our terminal. Then `signal_trees` cannot send it stop signals.
         """
         self.tag = tag or os.urandom(8).hex()
         self.returncode: int | None = None  # As in `subprocess`. Whoever reaps the command sets it.
@@ -122,17 +123,16 @@ def stop_trees(
     grace_left: Callable[[], float],
     *,
     has_had_term: bool,
-    spare_daemons: bool = False,
     pause: Callable[[float], None] = time.sleep,
 ) -> None:
     """End what is left of the trees with SIGTERM, and with SIGKILL when the grace is over.
 
-    With ``has_had_term``, the commands' own process groups do not get a second SIGTERM. A daemon is
-    a process that has left its command's session. All waiting is done by calling ``pause``.
+    With ``has_had_term``, the commands' own process groups do not get a second SIGTERM. All waiting
+    is done by calling ``pause``.
     """
     if trees:
         leaders = {tree.pid for tree in trees}
-        tags = set() if spare_daemons else {tree.tag for tree in trees}
+        tags = {tree.tag for tree in trees}
         terminated_groups = leaders if has_had_term else set()
         _stop(leaders, tags, _bystanders(), terminated_groups, grace_left, pause)
 
@@ -182,8 +182,12 @@ def _members(
     tags: Collection[str] = (),
     known: Collection[int] = (),
 ) -> set[int]:
-    """Return the processes in these leaders' groups and sessions, and those with a tag."""
-    led = [pid for pid, ids in table.ids.items() if ids.group in leaders or ids.session in leaders]
+    """Return these leaders, the processes in their groups and sessions, and those with a tag."""
+    led = [
+        pid
+        for pid, ids in table.ids.items()
+        if pid in leaders or ids.group in leaders or ids.session in leaders
+    ]
     if not tags:
         return set(led)
 

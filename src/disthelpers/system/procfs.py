@@ -68,6 +68,11 @@ def survives_signal(pid: int, number: int) -> bool:
     return _is_in_mask(pid, number, ("SigCgt", "SigBlk", "SigIgn"))
 
 
+def is_signal_pending(pid: int, number: int) -> bool:
+    """Say whether the process has been sent a signal that it blocks."""
+    return _is_in_mask(pid, number, ("ShdPnd",))
+
+
 def _is_in_mask(pid: int, number: int, names: tuple[str, ...]) -> bool:
     for line in read(pid, "status").splitlines():
         name, _, mask = line.partition(":")
