@@ -1,4 +1,4 @@
-"""Settings under which Ray contacts nothing but its own nodes."""
+"""Settings under which Ray can contact nothing but its own nodes."""
 
 from pathlib import Path
 
@@ -6,11 +6,10 @@ from cluster.outputs import PROGRAMS
 
 
 def offline_ray():
-    """Return the variables. Without that file, Ray's head asks the clouds' metadata services."""
-    Path("ray_bootstrap_config.yaml").write_text("{}")
+    """Return the variables. What Ray tries to reach outside is refused, and listed in `outside`."""
+    Path("home").mkdir()
     return {
-        "HOME": str(Path.cwd()),
+        "HOME": str(Path("home").absolute()),
         "PYTHONPATH": str(PROGRAMS / "offline_ray"),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # It reports that they are off.
+        "OUTSIDE_LOG": str(Path("outside").absolute()),
     }

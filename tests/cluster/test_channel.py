@@ -205,3 +205,13 @@ def test_four_thousand_agents_under_1024_descriptors_with_linear_traffic(functio
     output, many = simulate(4000, function, **keywords)
     assert len(set(output.split())) == (0 if function == "dist_doctor" else 4000)
     assert many / 4000 < 1.05 * few / 100
+
+
+@pytest.mark.framework
+def test_no_value_of_the_users_is_sent_readable(cluster):
+    trace = "strace -f -qq -yy -s99999 -e trace=sendto -o trace"
+    script = f"{trace} disthelpers run --env A=hunter2 -- sh -c 'test ${{#A}} = 7'"
+    cluster.sbatch("-N2", script)
+    sent = [line for line in text_of("trace").splitlines() if "<TCP" in line]
+    assert sum("LaunchSpec" in line for line in sent) == 2
+    assert not [line for line in sent if "hunter2" in line]

@@ -142,3 +142,20 @@ def test_printed_arguments_work_in_the_users_own_command_line(image, runtime):
         show='echo $NCCL_IB_HCA $NCCL_SOCKET_IFNAME $RANK $A $PWD'
         {start} "${{options[@]}}" {image} sh -c "$show\""""
     assert in_shell("bash", script).stdout == f"=mlx5_0:1,mlx5_1:1 a,b 3 x y {os.getcwd()}\n"
+
+
+def test_the_users_variables_reach_the_ranks(image):
+    env = {"WANDB_MODE": AWKWARD, "PYTHONPATH": "/hosts", "OWN": "mine"}
+    command = ["sh", "-c", 'echo "$WANDB_MODE" $OWN']
+    done = cli("run", "--no-label", f"--container={image}", *command, env=env)
+    assert done.stdout == f"{AWKWARD} mine\n"
+
+
+@pytest.mark.parametrize("clean", ["", "--cleanenv"])
+def test_apptainer_gets_a_secret_that_is_not_printed(store, clean):
+    image = store.image("shell", "apptainer")
+    script = f"""mapfile -t options < <(container_args --runtime apptainer --env HF_TOKEN)
+        echo "${{options[@]}}" >&2
+        apptainer exec {clean} "${{options[@]}}" {image} sh -c 'echo $HF_TOKEN'"""
+    done = in_shell("bash", script, env={"HF_TOKEN": "hunter2", "XDG_CACHE_HOME": os.getcwd()})
+    assert (done.stdout, "hunter2" in done.stderr) == ("hunter2\n", False)

@@ -124,6 +124,18 @@ def test_two_clusters_share_their_nodes(cluster, name):
         assert status or output.count("\n") < 8, output
         assert "heartbeat" not in output and "still alive" not in output, output
     assert json.loads(text_of("report5"))["failure"]["rank"] == 0
+    assert text_of("outside") == ""
+    assert not os.listdir("home")
+
+
+@pytest.mark.parametrize("mode", [None, "disabled"])
+def test_a_ray_without_authentication_is_refused(cluster, mode):
+    Path("old/ray").mkdir(parents=True)
+    Path("old/ray/__init__.py").write_text("__version__ = '2.51.1'")
+    env = {"PYTHONPATH": f"{os.getcwd()}/old", "RAY_AUTH_MODE": mode}
+    output = cluster.sbatch("-N2", f"{SOURCE}dist_run --for ray python -V", None, env=env).output
+    assert ("Ray 2.51.1 has no authentication" in output) == (mode is None)
+    assert ("ray._private" in output) == (mode is not None)  # It went on to start that Ray.
 
 
 @pytest.mark.framework

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import in_shell
+from harness import cli, in_shell
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -201,7 +201,7 @@ def test_a_dry_run_shows_a_ranks_command_line_and_variables(plan):
     text, _ = plan("uv run deepspeed 'a b.py'", env={"MINE": "a b"})
     assert "rank 0    uv run deepspeed --no_ssh --hostfile=" in text
     assert "--node_rank=0 --master_addr=n1 --master_port=0 'a b.py'\n" in text
-    assert {"MINE='a b'", "NPROC_PER_NODE=2", "NNODES=2"} <= set(map(str.strip, text.splitlines()))
+    assert {"MINE=...", "NPROC_PER_NODE=2", "NNODES=2"} <= set(map(str.strip, text.splitlines()))
     assert "RANK=0" in plan("true")[0].split()
     assert "MASTER_ADDR=n1" in plan("true", mpirun=["mpirun"])[0].split()
     assert "found no container runtime" in plan("true", container="ubuntu")[0]
@@ -235,3 +235,45 @@ def test_grpc_reaches_the_addresses_without_the_proxy(plan, name):
     os.environ.update(https_proxy="http://proxy:3128", no_proxy="localhost")
     listed = "localhost,n1" if name == "jax" else "localhost,n1,n2"
     assert f"no_proxy={listed}" in plan("true", framework=name)[0].split()
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [
+        ("--nproc_per_node=2", "did you mean --nproc-per-node?"),
+        ("--max_restarts=2", "use --retries"),
+        ("--standalone", "leave it out"),
+        ("--retrys=2", "did you mean --retries?"),
+    ],
+)
+def test_an_unknown_option_gets_a_hint(option, hint):
+    assert hint in cli("run", option, "--", "touch", "ran", status=2).stderr
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "option", ["--service", "--ready-cmd", "--requeue-on", "--fabric", "--hosts"]
+)
+def test_a_second_value_does_not_silently_replace_the_first(option):
+    done = cli("run", option, "touch a", option, "touch b", "--", "true", status=2)
+    assert f"{option} can be given only once" in done.stderr
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--env", "A=hunter2"],
+        ["--env", "A=hunter2", "--container=a", "--runtime=docker"],
+        ["--container=a", "--runtime=docker", "--runtime-arg=--env=A=hunter2"],
+        ["--service", "HF_TOKEN=hunter2 serve --api-key hunter2"],
+        ["--fabric", "site.env"],
+        ["--", "train", "--wandb-api-key", "hunter2"],
+    ],
+)
+def test_a_dry_run_shows_no_secret(options):
+    Path("site.env").write_text("HF_TOKEN=hunter2\n")
+    Path("docker").touch(0o755)
+    done = cli("run", "--dry-run", *options, "true", env={"PATH": os.getcwd()})
+    assert "..." in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr

@@ -19,7 +19,7 @@ from disthelpers.containers.runtimes import RUNTIMES, choose_runtime
 IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
 WORKSPACE = SimpleNamespace(
     name="N",
-    mark="M=N",
+    mark=lambda number: f"M=N.{number}",
     directory="/d",
     has_several=False,
     save=lambda name, text: f"/d/{name}<{text}>",
@@ -267,3 +267,35 @@ def test_no_runtime_is_an_error_that_is_not_retried():
 def test_bad_requests(options, message):
     with pytest.raises(DistHelpersError, match=message):
         dist_run(["true"], **options)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_printed_options_show_no_secret(tmp_path, runtime, own_home):
+    env = {"DISTHELPERS_SECRET": "hunter2", "HF_TOKEN": "hunter3", "RAY_AUTH_TOKEN": "hunter4"}
+    options = printed(runtime, laptop(tmp_path / "t"), "--env=HF_TOKEN", env=env)
+    assert "hunter" not in " ".join(options)
+    refused = cli("container-args", f"--runtime={runtime}", "--env=HF_TOKEN=hunter5", status=2)
+    assert "export it" in refused.stderr
+    assert "hunter" not in refused.stderr
+
+
+@pytest.mark.parametrize("runtime", ["docker", "podman", "apptainer", "enroot"])
+def test_a_launch_has_no_value_of_the_users_on_its_command_line(runtime):
+    words, changes = runtime_for(runtime, "image", env=["A=hunter2"]).start(WORKSPACE, 0, {})
+    assert "hunter2" not in " ".join(words)
+    assert changes["A"] == "hunter2"
+
+
+def test_the_users_variables_go_in_but_not_those_of_the_hosts_software(tmp_path):
+    env = {"WANDB_MODE": "offline", "HF_HOME": "/scratch/hf", "PYTHONPATH": "/x", "MY_TOOL": "/usr"}
+    options = printed("docker", laptop(tmp_path / "t"), env=env | {"CONDA_PREFIX": "/x"})
+    assert options >= {"--env=WANDB_MODE", "--env=HF_HOME"}
+    assert not options & {"--env=PYTHONPATH", "--env=MY_TOOL", "--env=CONDA_PREFIX"}
+
+
+def test_a_nodes_docker_containers_share_the_jobs_memory(monkeypatch):
+    monkeypatch.setattr("disthelpers.containers.access.memory_limit", lambda _root: 8 * 2**30)
+    Path("docker").touch(0o755)
+    monkeypatch.setenv("PATH", os.getcwd())
+    plan = dist_run(["true"], container="a", nproc_per_node=4, dry_run=True, capture_output=True)
+    assert f"--memory={2 * 2**30} " in plan.stdout

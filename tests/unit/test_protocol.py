@@ -15,7 +15,7 @@ from strategies import awkward_text
 from disthelpers import DistHelpersError
 from disthelpers.containers.request import Container, Mount
 from disthelpers.diagnosis.evidence import Process, ProcessExit
-from disthelpers.launch import frames, handshake, protocol
+from disthelpers.launch import frames, handshake, protocol, sealing
 from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.coordinator.listener import Listener, listen_on_any
 from disthelpers.rendezvous.head import Endpoint
@@ -185,3 +185,18 @@ def test_a_port_range_that_is_used_up_is_named(listener):
     taken = range(listener.port, listener.port + 1)
     with pytest.raises(DistHelpersError, match=f"no free TCP port in {taken[0]}-{taken[0]}"):
         listen_on_any(taken)
+
+
+def test_a_sealed_spec_shows_no_value_and_opens_only_with_the_secret():
+    spec = spec_with("hunter2").replace(
+        task=protocol.RunOnce(),
+        service=protocol.Service("ray", "", None, 1.0, secret="hunter2"),
+        **dict.fromkeys(["hosts", "job_id"], "n1"),
+        first_hosts=["n1"],
+    )
+    sealed = sealing.seal(spec, "secret")
+    assert b"hunter2" not in frames.encode(sealed) + bytes.fromhex(sealed.sealed)
+    assert sealed != sealing.seal(spec, "secret")
+    assert frames.encode(sealing.unseal(sealed, "secret")) == frames.encode(spec)
+    with pytest.raises(frames.ProtocolError):
+        sealing.unseal(sealed, "another")

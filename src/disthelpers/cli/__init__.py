@@ -87,8 +87,14 @@ def _dispatch(argv: list[str]) -> int:
         parser.parse_args(argv[:1])
     module, parser = subcommand(argv[0])
     # Options may stand between presets. That parser cannot take a trailing command.
-    parse = parser.parse_intermixed_args if argv[0] == "fabric" else parser.parse_args
-    arguments = parse(argv[1:])
+    parse = parser.parse_known_intermixed_args if argv[0] == "fabric" else parser.parse_known_args
+    arguments, unknown = parse(argv[1:])
+    # argparse takes an unknown option for the start of the command if it has a space in it.
+    unknown += (it for it in getattr(arguments, "command", [])[:1] if it[:1] == "-" and it != "--")
+    if unknown:
+        from .unknown_options import explain
+
+        parser.error(explain(unknown, [it for one in parser._actions for it in one.option_strings]))
     if argv[0] in _LAUNCHING_COMMANDS:  # Their agents would miss a module only on the nodes.
         from ..system.dependencies import PACKAGES, require
 

@@ -65,6 +65,30 @@ def add_binding(options: argparse._ActionsContainer) -> None:
     )
 
 
+class Once(argparse.Action):
+    """Stores an option's value, and refuses a second one, which would silently replace it.
+
+    It is for options that look as if they added up. Their ``const`` says what to write instead.
+    """
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) not in (None, values):
+            raise InputError(f"{option_string} can be given only once; {self.const}")
+        setattr(namespace, self.dest, values)
+
+
+def add_list(options: argparse._ActionsContainer, name: str, metavar: str, meaning: str) -> None:
+    """Add an option whose one value is a list."""
+    instead = f"separate its values with commas, as in {name} A,B"
+    options.add_argument(name, action=Once, const=instead, metavar=metavar, help=meaning)
+
+
 def add_duration(options: argparse._ActionsContainer, name: str, meaning: str) -> None:
     options.add_argument(name, type=_duration, metavar="T", help=meaning)
 

@@ -1,7 +1,7 @@
 """Print the options that a container needs on this node, one a line, for your own command line.
 
-They give it the rank and fabric variables, this job's GPUs, the RDMA devices, the host's network
-and memory, and the working directory. With --runtime pyxis they are options of srun.
+They give it your variables, this job's GPUs, the RDMA devices, the host's network and memory, and
+the working directory. With --runtime pyxis they are options of srun.
 
 example:
   mapfile -t options < <(disthelpers container-args --runtime docker --mount /data:ro)
@@ -23,5 +23,6 @@ def run(arguments: argparse.Namespace) -> None:
     options = container_args(**{name: value for name, value in vars(arguments).items() if value})
     for option in options:
         if "\n" in option:
-            raise InputError(f"{quoted(option)} cannot be printed on one line")
+            start = "=".join(option.split("=")[:2])  # Without a variable's value.
+            raise InputError(f"{quoted(start)} cannot be printed on one line")
     print(*options, sep="\n")

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from .arguments import DURATIONS, add_binding, add_container_access, add_duration, add_pacing
+from .arguments import (
+    DURATIONS,
+    add_binding,
+    add_container_access,
+    add_duration,
+    add_list,
+    add_pacing,
+)
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._ArgumentGroup, ...]:
@@ -28,7 +35,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._Argument
     add("--retries", type=int, metavar="N", help="restart all ranks (default: once per spare)")
     add_pacing(retry)
     add("--spare", type=int, metavar="N", help="hold N nodes back to replace those that fail")
-    add("--requeue-on", metavar="SIGNAL", help="after this one, such as USR1, requeue the job")
+    add_list(retry, "--requeue-on", "SIGNAL", "after this one, such as USR1, requeue the job")
     add_duration(
         retry, "--checkpoint-time", "to save after a signal (default: what the job has left)"
     )
@@ -50,7 +57,7 @@ def add_ranks(options: argparse._ActionsContainer) -> None:
     add("--node-rank", type=int, metavar="R", help="which of those this is; the head is 0")
     add("--master-addr", metavar="HOST", help="the head of those nodes")
     add("--master-port", type=int, metavar="PORT", help="where the head waits (default: 29500)")
-    add("--fabric", metavar="PRESET", help="presets and site files, or none (default: auto)")
+    add_list(options, "--fabric", "PRESET", "presets and site files, or none (default: auto)")
 
 
 def add_check_command(options: argparse._ActionsContainer) -> None:
@@ -81,7 +88,7 @@ def add_container(parser: argparse.ArgumentParser) -> None:
 
 def add_placement(options: argparse._ActionsContainer) -> None:
     options.add_argument("--nodes", metavar="N|LIST", help="the job's first N nodes, or these")
-    options.add_argument("--hosts", metavar="LIST", help="use these through ssh, as in a,b[1-2]:4")
+    add_list(options, "--hosts", "LIST", "use these through ssh, as in a,b[1-2]:4")
     options.add_argument("--hostfile", metavar="FILE", help="the same, from a hostfile")
     options.add_argument(
         "--srun-arg",

@@ -1,4 +1,4 @@
-"""What a container needs from its node: devices, this job's GPUs, and variables."""
+"""What a container needs from its node: devices, this job's GPUs, and its limits."""
 
 from __future__ import annotations
 
@@ -8,53 +8,22 @@ import resource
 import stat
 from collections.abc import Mapping, Sequence
 
-from ..fabric.config_files import configured_values
 from ..job.schedulers import find_scheduler
-from ..job.variables import TORCHRUN_VARIABLES
-from ..system import ownership
 from ..system.cpus import confining_cpus
 from ..system.gpu_devices import visible_gpus
-from ..system.gpus import VISIBILITY_MASKS, installed_gpus, mask_entries
+from ..system.gpus import installed_gpus, mask_entries
 from ..system.memory import memory_limit
 from ..system.record import Record
 from ..system.sysfs import listing, may_open, read
 from .request import Mount
+from .variables import configured_variables
 
-# What `exec` may set after the user has put a command line together.
-EXPECTED_VARIABLES = (
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "WORLD_SIZE",
-    "NNODES",
-    "NPROC_PER_NODE",
-    "RANK",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "NODE_RANK",
-    "TF_CONFIG",
-    "JAX_COORDINATOR_ADDRESS",
-    "GLOO_SOCKET_IFNAME",
-    *TORCHRUN_VARIABLES,
-)
 _LIMITS = {
     "memlock": resource.RLIMIT_MEMLOCK,
     "nofile": resource.RLIMIT_NOFILE,
     "nproc": resource.RLIMIT_NPROC,
 }
-_PASSED = re.compile(
-    r"(NCCL|TORCH_NCCL|RCCL|GLOO|FI|OFI_NCCL|UCX|HSA|MIOPEN|SLINGSHOT)_\w+"
-    r"|(OMPI_MCA|OMPI_ALLOW|PRTE_MCA|MPIR_CVAR)_\w+"
-    r"|(DISTHELPERS|PET|TORCHELASTIC|ROLE|RAY|DASK)_\w+|GROUP_(RANK|WORLD_SIZE)"
-    r"|SERVICE_(ADDR|PORT|HOSTS)"
-    r"|OMP_NUM_THREADS|PYTHONUNBUFFERED|PYTHONFAULTHANDLER|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-)
-# These lead to the host's files, plugins or processes. MIOpen's paths are only for its caches.
-_KEPT_OUT = re.compile(
-    r"(?!MIOPEN_)\w*PATH|LD_\w+|DISTHELPERS_(TREE|PYTHON)"
-    r"|(NCCL|RCCL|UCX|FI)_(\w+_)?(PLUGIN|HOME|ROOT|DIR|CONF_FILE)"
-)
 _NCCLS_INPUTS = ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")  # They describe the host, so they come along.
-_BUILT_IN_NETWORKS = ("socket", "ib")  # Any other NCCL_NET is a plugin's name.
 
 
 class NvidiaGpu(Record):
@@ -72,20 +41,24 @@ class Access(Record):
     configured: Mapping[str, str]  # What the libraries' files on the host set.
     limits: Mapping[str, int]  # The most that this process could allow itself; -1 for no limit.
     cpus: Sequence[int]  # Those that this process is confined to, if it is.
-    memory: int | None  # The limit of its control group, in bytes.
+    memory: int | None  # One container's share of the limit of its control group, in bytes.
 
 
-def read_access(env: Mapping[str, str], root: str = "") -> Access:
-    """Find out what a container needs on this node, or on the copied machine under ``root``."""
+def read_access(env: Mapping[str, str], root: str = "", shares: int = 1) -> Access:
+    """Find out what a container needs on this node, or on the copied machine under ``root``.
+
+    The job's memory is divided into that many ``shares``.
+    """
     vendor, _ = installed_gpus(root)
     nvidia_gpus = _nvidia_gpus(env, root) if vendor == "nvidia" else []
     devices = _devices(vendor, root, has_nvidia_gpus=bool(nvidia_gpus))
     files = [os.stat(root + device) for device in devices]
-    configured = _configured(env, root)
+    configured = configured_variables(env, root)
     paths = [env.get(name, configured.get(name, "")) for name in _NCCLS_INPUTS]
     paths += {"hygon": ["/opt/hyhal"], "intel": ["/dev/dri/by-path"]}.get(vendor or "", [])
     present = [path for path in paths if path.startswith("/") and os.path.exists(root + path)]
     cdi_files = (f"{it}/{name}" for it in ("/etc/cdi", "/run/cdi") for name in listing(root + it))
+    memory = memory_limit(root)
     return Access(
         gpu_vendor=vendor,
         nvidia_gpus=nvidia_gpus,
@@ -96,40 +69,8 @@ def read_access(env: Mapping[str, str], root: str = "") -> Access:
         configured=configured,
         limits=_hard_limits(),
         cpus=sorted(confining_cpus() or ()),
-        memory=memory_limit(root),
+        memory=memory // shares if memory else None,
     )
-
-
-def passed_names(env: Mapping[str, str], *, with_masks: bool) -> list[str]:
-    """Return the variables that describe the launch and the fabric, whoever set them."""
-    scheduler = find_scheduler(env)
-
-    def is_passed(name: str) -> bool:
-        if name in EXPECTED_VARIABLES or (with_masks and name in VISIBILITY_MASKS):
-            return True
-        if _is_kept_out(name, env[name]) or name in scheduler.private_variables:
-            return False
-        is_ours = ownership.scope_of(env, name) is not None
-        is_the_schedulers = name.startswith(scheduler.variable_prefixes)
-        return is_ours or is_the_schedulers or bool(_PASSED.fullmatch(name))
-
-    return sorted(filter(is_passed, env))
-
-
-def _is_kept_out(name: str, value: str) -> bool:
-    return bool(_KEPT_OUT.fullmatch(name)) and value != "none"  # That turns a plugin off.
-
-
-def _configured(env: Mapping[str, str], root: str) -> dict[str, str]:
-    """Return the values of the libraries' files that no variable overrides, without plugins."""
-    values = {
-        name: value
-        for name, (value, _) in configured_values(env, root).items()
-        if _PASSED.fullmatch(name) and name not in env and not _is_kept_out(name, value)
-    }
-    if values.get("NCCL_NET", "").lower() not in _BUILT_IN_NETWORKS:
-        values.pop("NCCL_NET", None)
-    return values
 
 
 def _devices(vendor: str | None, root: str, *, has_nvidia_gpus: bool) -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ..binding.shares import Share
 from ..errors import DistHelpersError
@@ -12,6 +13,7 @@ from ..rendezvous.frameworks import FRAMEWORKS, Peer
 from ..rendezvous.head import Endpoint
 from ..rendezvous.rank_env import task_variables, thread_count
 from ..system import log, ownership, settings
+from ..system.arguments import looks_secret
 from ..system.ranges import compress_ranges
 from .agent.node import bind_ranks, describe_node, shared_environment
 from .agent.ranks import rank_commands, ranks_on_node
@@ -22,6 +24,9 @@ from .coordinator.layout import Layout
 from .protocol import LaunchSpec, RunRanks, Start
 
 _LISTED_NODES = 16
+_HIDDEN = "..."
+# The options of launchers and runtimes that set variables.
+_SETS_VARIABLES = r"--env|--export|-e|-x|-g?env"
 _Row = tuple[str, str]
 
 
@@ -31,11 +36,16 @@ def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
     rows = [*_choices(plan), *_nodes(layout)]
     for remote in context.transport.commands(layout.all_hosts, spec.name):
         if remote.words:
-            rows.append(("step", shlex.join(remote.words)))
+            rows.append(("step", _line(remote.words)))
     with log.redirected(lambda _kind, _text: None):  # Its warnings would be about this host.
         command, env = _first_rank(spec, layout)
     ranks = plan.counts(layout)[0]
     shares = _binding(context, spec, ranks, rows)
+    if spec.container:
+        env = ownership.applied(
+            env,
+            {name: value for name, value in spec.container.variables.items() if value is not None},
+        )
     if shares:
         env = ownership.applied(env, thread_count(env, shares[0].threads))
     started = 1 if plan.mpirun or FRAMEWORKS[plan.framework].per_node else ranks
@@ -43,15 +53,15 @@ def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
     cpus = shares[0].cpus if shares and not plan.mpirun else ()
     rows.append(("rank 0", _in_container(spec, workspace, command, env, cpus)))
     rows.append(("variables", "as this host would set them; a launch picks the address and ports"))
-    rows += (("", line) for line in _changes(context.env, env))
+    rows += (("", line) for line in _changes(context.env, env, _given_names(plan)))
     return "".join(f"{name:<9} {value}\n" for name, value in rows)
 
 
 def _choices(plan: RunPlan) -> Iterator[_Row]:
-    yield "command", shlex.join(plan.command.words)
-    yield ("mpirun", shlex.join(plan.mpirun)) if plan.mpirun else ("for", plan.framework)
+    yield "command", _line(plan.command.words)
+    yield ("mpirun", _line(plan.mpirun)) if plan.mpirun else ("for", plan.framework)
     if plan.service:
-        yield "service", plan.service.name or plan.service.line
+        yield "service", plan.service.name or _without_secrets(plan.service.line)
     if plan.command.container:
         yield "container", plan.command.container.image
     yield "fabric", str(plan.command.variables[settings.LOADED_FABRIC])
@@ -112,20 +122,55 @@ def _in_container(
     cpus: Sequence[int],
 ) -> str:
     if spec.container is None:
-        return shlex.join(command)
+        return _line(command)
     try:
         words, _ = workspace.choose_runtime(spec.container).start(workspace, 0, env, cpus)
     except DistHelpersError as error:  # The nodes may have a runtime that this host lacks.
-        return f"{shlex.join(command)}  # in the container; here: {error}"
-    return shlex.join([*words, *command])
+        return f"{_line(command)}  # in the container; here: {error}"
+    return _line([*words, *command])
 
 
-def _changes(ours: Mapping[str, str], ranks: Mapping[str, str]) -> Iterator[str]:
+def _given_names(plan: RunPlan) -> set[str]:
+    """Return the variables whose values the user has given us. A site file's carry our marker."""
+    given = plan.command.variables
+    own = {name for name in given if ownership.MARKER_PREFIX + name not in given}
+    container = plan.command.container
+    return (own - {settings.LOADED_FABRIC}).union(container.variables if container else ())
+
+
+def _changes(
+    ours: Mapping[str, str], ranks: Mapping[str, str], given: Collection[str]
+) -> Iterator[str]:
+    """Yield what differs for the ranks. Only values that we have chosen are shown."""
     for name in sorted({*ours, *ranks}):
         is_loaded = ownership.scope_of(ranks, name) is not None
         if name.startswith(ownership.MARKER_PREFIX) or name == settings.SECRET:
             continue
         if name not in ranks:
             yield f"unset {name}"
-        elif is_loaded or ranks[name] != ours.get(name):
-            yield f"{name}={shlex.quote(ranks[name])}"
+        elif is_loaded or name in given or ranks[name] != ours.get(name):
+            is_hidden = name in given or looks_secret(name)
+            yield f"{name}={_HIDDEN if is_hidden else shlex.quote(ranks[name])}"
+
+
+def _line(words: Sequence[str]) -> str:
+    """Return a command line without the values that it gives to variables, and without secrets."""
+    shown = []
+    for before, word in zip(["", *words], words):
+        if re.fullmatch(_SETS_VARIABLES, before) or re.match(f"({_SETS_VARIABLES})=", word):
+            word = re.sub(r"(?s)((?:^|[=,])\w+=).*", rf"\g<1>{_HIDDEN}", word)
+        elif re.fullmatch(r"--[\w-]+|[A-Z_]+", before) and looks_secret(before) and word[:1] != "-":
+            word = _HIDDEN
+        elif (named := re.match(r"([\w-]+)=", word)) and looks_secret(named[1]):
+            word = named[0] + _HIDDEN
+        shown.append(_without_secrets(word))
+    return shlex.join(shown)
+
+
+def _without_secrets(line: str) -> str:
+    """Hide the values in a shell line that follow such names as HF_TOKEN= and --api-key."""
+
+    def hidden(match: re.Match[str]) -> str:
+        return match[1] + _HIDDEN if looks_secret(match[1].rstrip("= ")) else match[0]
+
+    return re.sub(r"""([\w-]+=|--[\w-]+ +(?!-))((?:'[^']*'|"[^"]*"|[^\s;&|'"])+)""", hidden, line)

@@ -12,25 +12,15 @@ from __future__ import annotations
 
 import os
 
-# Importing hmac or hashlib loads OpenSSL, which would be a tenth of an agent's start-up. Like the
-# standard library's `random`, we prefer the hash function that is built into Python.
-try:
-    from _sha2 import sha256  # type: ignore[import-not-found]
-except ImportError:
-    try:
-        from _sha256 import sha256  # type: ignore[import-not-found]  # Before Python 3.12.
-    except ImportError:
-        from hashlib import sha256
-
 # The transport carries the secret to the agent in this variable. The agent removes it at once.
 SECRET_VARIABLE = "DISTHELPERS_AGENT_SECRET"
 
 SIZE = 32  # Of a challenge and of a proof, in bytes.
 COORDINATOR, AGENT = b"coordinator", b"agent"
+SEAL = b"seal"  # Its proof is never sent, and serves as a key.
 WELCOME = b"+"
 # On pipes, the agent starts with this. Whatever a login script has printed comes before it.
 GREETING = b"\0disthelpers agent\0"
-_BLOCK_SIZE = 64
 
 
 def new_secret() -> str:
@@ -47,7 +37,6 @@ def proof(secret: str, side: bytes, challenges: bytes) -> bytes:
     ``challenges`` is the agent's, followed by the coordinator's. As no proof is ever valid twice,
     comparing one need not take constant time.
     """
-    key = os.fsencode(secret)
-    key = (sha256(key).digest() if len(key) > _BLOCK_SIZE else key).ljust(_BLOCK_SIZE, b"\0")
-    inner = sha256(bytes(byte ^ 0x36 for byte in key) + side + challenges).digest()
-    return bytes(sha256(bytes(byte ^ 0x5C for byte in key) + inner).digest())
+    import hmac  # It loads OpenSSL, which an agent on pipes does without.
+
+    return hmac.digest(os.fsencode(secret), side + challenges, "sha256")

@@ -183,6 +183,7 @@ class LaunchSpec(Message):
     binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
     service: Service | None = None
+    sealed: str = ""  # Over TCP, the whole spec in encrypted form.
 
     def as_seen_by_service(self, node_rank: int) -> LaunchSpec:
         """Return the spec with the service's nodes in place of those of the ranks."""

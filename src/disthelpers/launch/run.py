@@ -240,6 +240,10 @@ def dist_run(
     place = parse_place(parse_hosts(hosts, hostfile), nnodes, node_rank, master_addr, master_port)
     options = AgentOptions(srun_args, start_timeout, node_timeout, place)
     with launch_context(options, cancel, signals) as context:
+        if plan.service:
+            from .coordinator.service import check_secret  # Most launches have none.
+
+            check_secret(context, plan.service, to_run)
         variables = {**fabric_variables(context, fabric), **to_run.variables}
         call = RunCall(
             plan=plan.replace(command=to_run.replace(variables=variables)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import DistHelpersError
 from ..rendezvous.frameworks import host_and_port
@@ -12,17 +12,51 @@ from ..system.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..containers.request import Container
     from ..system.literals import ServiceName
 
 _OBJECT_STORE_SHARE = 0.3  # Ray's own default, which it would take of the whole machine.
 _OPENSSL_SECONDS = 60
+# With statistics off, Ray's API server still asks the clouds' metadata addresses where it runs
+# unless its home has that file, and still sends one report. So it alone gets another home.
+_START_RAY = """import os, site, sys
+from unittest import mock
+from ray._private import services
+from ray.scripts.scripts import main
+home, start_api_server = sys.argv.pop(1), services.start_api_server
+def start_offline(*arguments, **options):
+    with open(home + "/ray_bootstrap_config.yaml", "w") as file:
+        file.write("{}")
+    changes = dict(HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_REPORT_URL="")
+    with mock.patch.dict(os.environ, changes):
+        return start_api_server(*arguments, **options)
+if os.environ["RAY_USAGE_STATS_ENABLED"] != "1":
+    services.start_api_server = start_offline
+sys.exit(main())
+"""
+_REFUSE_OLD_RAY = """import ray, sys
+if [int(number) for number in ray.__version__.split(".")[:2]] < [2, 52]:
+    print("Ray", ray.__version__, "has no authentication, so whoever reaches the node could run",
+          "code as you; install Ray 2.52 or later, or export RAY_AUTH_MODE=disabled to accept that")
+    sys.exit(2)
+"""
 # Dask's scheduler and workers get SIGTERM together. If the scheduler closed first, the workers
-# would print tracebacks, and hang for 8 s.
-_LET_WORKERS_LEAVE = """import asyncio
+# would print tracebacks, and hang for 8 s. This preload displaces the user's, so it runs those.
+_LET_WORKERS_LEAVE = """import asyncio, dask
+from distributed.preloading import process_preloads
+users = []
+async def dask_setup(scheduler):
+    name = "distributed.scheduler.preload"
+    modules, arguments = dask.config.get(name), dask.config.get(name + "-argv")
+    users.extend(process_preloads(scheduler, modules, arguments))
+    for preload in users:
+        await preload.start()
 async def dask_teardown(scheduler):
     for _ in range(100):
         if scheduler.workers:
             await asyncio.sleep(0.1)
+    for preload in users:
+        await preload.teardown()
 """
 
 
@@ -43,6 +77,7 @@ class ServiceNode(Record):
     memory: int | None  # The job's limit on this node, in bytes.
     directory: str  # Private, and removed afterwards.
     short_directory: str  # Likewise, but for sockets. Its path is the same on all nodes.
+    is_open: bool  # The user wants no authentication.
     secret: str
     secret_file: str
 
@@ -52,6 +87,8 @@ class KnownService(Record):
     variables: Callable[[ServiceNode], dict[str, str]]  # For those and for the user's command.
     defaults: dict[str, str]  # Likewise, unless the user has set them.
     wait_for_nodes: Callable[[ServiceNode], list[str]]  # It exits once all of them have joined.
+    # It exits with 2, and says why, if the installed version cannot keep strangers out.
+    refusal: Callable[[ServiceNode], list[str] | None]
     make_secret: Callable[[], str]
     is_shown: bool
     needs_its_head: bool  # Its other processes give up unless the head's port is already open.
@@ -60,6 +97,14 @@ class KnownService(Record):
 def python_of(command: Sequence[str]) -> str:
     """Return the Python that has the service, given the user's command."""
     return command[0] if os.path.basename(command[0]).startswith("python") else "python3"
+
+
+def is_open(
+    name: ServiceName | None, env: Mapping[str, str | None], container: Container | None
+) -> bool:
+    """Say whether the user has asked for a cluster without authentication."""
+    given = container.variables.get("RAY_AUTH_MODE") if container else None
+    return name == "ray" and (given or env.get("RAY_AUTH_MODE") or "").lower() == "disabled"
 
 
 def _ray_commands(node: ServiceNode) -> Iterator[list[str]]:
@@ -80,14 +125,14 @@ def _ray_commands(node: ServiceNode) -> Iterator[list[str]]:
         options |= {"port": node.port, "temp-dir": node.short_directory, "include-dashboard": False}
     else:
         options["address"] = host_and_port(node.head, node.port)
-    start = [node.python, "-m", "ray.scripts.scripts", "start", "--block"]
+    start = [node.python, "-c", _START_RAY, node.directory, "start", "--block"]
     yield [*start, *(["--head"] if node.is_head else []), *_as_words(options)]
 
 
 def _ray_variables(node: ServiceNode) -> dict[str, str]:
     return {
         "RAY_ADDRESS": host_and_port(node.head, node.port),
-        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_MODE": "disabled" if node.is_open else "token",
         "RAY_AUTH_TOKEN": node.secret,
         "RAY_object_spilling_directory": f"{node.directory}/spilled",
     }
@@ -165,6 +210,7 @@ SERVICES: dict[ServiceName, KnownService] = {
         _ray_variables,
         {"RAY_USAGE_STATS_ENABLED": "0"},
         _wait_for_ray,
+        lambda node: None if node.is_open else [node.python, "-c", _REFUSE_OLD_RAY],
         lambda: os.urandom(32).hex(),
         is_shown=False,
         needs_its_head=True,
@@ -172,8 +218,14 @@ SERVICES: dict[ServiceName, KnownService] = {
     "dask": KnownService(
         _dask_commands,
         _dask_variables,
-        {"DASK_LOGGING__DISTRIBUTED": "warning"},
+        {
+            "DASK_LOGGING__DISTRIBUTED": "warning",
+            # The node's other users could read those pages, and the logs in them.
+            "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES": "[]",
+            "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
+        },
         _wait_for_dask,
+        lambda _node: None,
         _new_certificate,
         is_shown=True,
         needs_its_head=False,

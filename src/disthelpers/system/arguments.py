@@ -79,16 +79,33 @@ def check_command(command: Iterable[StrPath], name: str = "command") -> list[str
 
 
 def parse_variables(env: Variables) -> dict[str, str | None]:
-    """Read a mapping, or a list of ``NAME=VALUE``. A name without a value gets None."""
+    """Read a mapping, or a list of ``NAME=VALUE``. A name without a value gets None.
+
+    Its errors show no value, since any may be a secret.
+    """
     if isinstance(env, Mapping):
         env = [name if value is None else f"{name}={value}" for name, value in env.items()]
+    if isinstance(env, (str, bytes)):
+        raise InputError("give `env` as a list or a mapping, not as one string")
     variables: dict[str, str | None] = {}
-    for text in check_words("env", env):
-        name, has_value, value = text.partition("=")
+    for entry in check_list("env", env):
+        if not isinstance(entry, (str, bytes, os.PathLike)):
+            raise InputError(f"`env` takes strings, not a {type(entry).__name__}")
+        name, has_value, value = os.fsdecode(entry).partition("=")
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise InputError(f"expected a variable as NAME or NAME=VALUE, not {quoted(text)}")
+            # A value may follow a wrong separator.
+            start = re.sub(r"(?s)([\s:]).+", r"\1...", name)
+            raise InputError(f"expected NAME or NAME=VALUE, but {quoted(start)} is no name")
+        if "\0" in value:
+            raise InputError(f"`env` cannot take the value of {name}, which holds a NUL character")
         variables[name] = value if has_value else None
     return variables
+
+
+def looks_secret(name: str) -> bool:
+    """Say whether a variable's or an option's name suggests a secret, as HF_TOKEN does."""
+    words = "TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|JWT|COOKIE"
+    return bool(re.search(rf"(^|[_-])({words})([_-]|$)", name.upper()))
 
 
 def working_directory(cwd: StrPath | None = None) -> str:

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from ...system.ownership import Changes
 from ...system.record import Record
-from ..access import Access, passed_names
+from ..access import Access
 from ..request import Container, Mount
+from ..variables import launch_names, steers_runtime, users_names
 
 
 class Step(Record):
@@ -25,9 +26,11 @@ class Workspace(Protocol):
     """What a runtime may use on the node, for one attempt."""
 
     name: str  # Unique on the machine.
-    mark: str  # A variable, as NAME=VALUE, for the processes within its containers alone.
     directory: str  # Private, and removed afterwards.
     has_several: bool  # Several ranks will start, each by a command line of its own.
+
+    def mark(self, number: int) -> str:
+        """Return a variable, as NAME=VALUE, for the processes within that container alone."""
 
     def save(self, name: str, text: str) -> str: ...
 
@@ -66,6 +69,10 @@ class Runtime:
         """If it `hides_processes`, return the words that run a command in a running container."""
         raise NotImplementedError
 
+    def pid_query(self, workspace: Workspace, number: int) -> list[str]:
+        """If it `hides_processes`, return a command that prints a container's first pid and id."""
+        raise NotImplementedError
+
     def oom_query(self, workspace: Workspace, count: int) -> list[str]:
         """Return a command that prints something if a container has hit a limit of its own."""
         return []
@@ -76,8 +83,23 @@ class Runtime:
 
     def _variables(self, env: Mapping[str, str], *, with_masks: bool) -> dict[str, str | None]:
         """Return the variables to pass on. Where the value is None, the host's is meant."""
-        passed: dict[str, str | None] = dict.fromkeys(passed_names(env, with_masks=with_masks))
+        users: dict[str, str | None] = dict.fromkeys(users_names(env, self.mounts))
+        return users | self._essential_variables(env, with_masks=with_masks)
+
+    def _essential_variables(
+        self, env: Mapping[str, str], *, with_masks: bool
+    ) -> dict[str, str | None]:
+        """Return those of them that describe the launch, or that the user has named."""
+        passed: dict[str, str | None] = dict.fromkeys(launch_names(env, with_masks=with_masks))
         return {**self.access.configured, **passed, **self.container.variables}
+
+    def _given_values(self) -> Changes:
+        """Return the user's values for the runtime's environment, which `ps` does not show."""
+        return {
+            name: value
+            for name, value in self.container.variables.items()
+            if value is not None and not steers_runtime(name)
+        }
 
 
 def env_options(variables: Mapping[str, str | None]) -> list[str]:

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...system.ownership import Changes
 from ...system.processes import TREE_VARIABLE
 from ...system.ranges import compress_ranges
-from ..access import EXPECTED_VARIABLES
+from ..variables import EXPECTED_VARIABLES
 from .base import Runtime, Step, Workspace, bind_option, env_options
 
 
@@ -19,7 +19,65 @@ class Docker(Runtime):
     hides_processes = True
     removal_options: Sequence[str] = ("--force", "--volumes")
 
-    def arguments(self, env: Mapping[str, str], cpus: Sequence[int] = ()) -> list[str]:
+    def arguments(self, env: Mapping[str, str]) -> list[str]:
+        return self._options() + env_options(self._all_variables(env))
+
+    def preparation(self, workspace: Workspace) -> list[Step]:
+        image = self._image()
+        steps = [Step([self.program, "pull", image], [self.program, "image", "inspect", image])]
+        if workspace.has_several:
+            # It never runs. Its volume starts as the image's /tmp. Unlike a directory of ours, it
+            # can be removed after root has written to it.
+            options = [f"--name={workspace.name}-tmp", "--volume=/tmp", "--network=none"]
+            steps.append(Step([self.program, "create", *options, image, "true"], is_slow=False))
+            # Some versions of runc fail if two containers make a mount point in that volume at
+            # once, so this one makes them all. It does so even if the image has no `true`.
+            first = [*self._run_words(workspace, "mounts"), "--entrypoint=true", image]
+            steps.append(Step(first, is_slow=False, may_fail=True))
+        return steps
+
+    def start(
+        self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
+    ) -> tuple[list[str], Changes]:
+        given = self._given_values()
+        # The client passes a signal to one process at best. With these marks we find them all.
+        marks = [f"--env={TREE_VARIABLE}", f"--env={workspace.mark(number)}"]
+        variables = env_options(self._all_variables(env) | dict.fromkeys(given))
+        words = self._run_words(workspace, str(number), [*variables, *marks], cpus)
+        return [*words, self._image()], given
+
+    def enter(self, workspace: Workspace, number: int) -> list[str]:
+        return [self.program, "exec", f"{workspace.name}-{number}"]
+
+    def pid_query(self, workspace: Workspace, number: int) -> list[str]:
+        fields = "--format={{.State.Pid}} {{.Id}}"
+        return [self.program, "inspect", fields, f"{workspace.name}-{number}"]
+
+    def oom_query(self, workspace: Workspace, count: int) -> list[str]:
+        containers = (f"--filter=container={workspace.name}-{number}" for number in range(count))
+        times = ["--since=1h", f"--until={time.time() + 0.5:.3f}"]  # The event may follow the exit.
+        return [self.program, "events", "--filter=event=oom", *times, *containers]
+
+    def removal(self, workspace: Workspace, count: int) -> list[str]:
+        names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "mounts", "tmp"))
+        return [self.program, "rm", *self.removal_options, *names]
+
+    def _run_words(
+        self,
+        workspace: Workspace,
+        suffix: str,
+        variables: Sequence[str] = (),
+        cpus: Sequence[int] = (),
+    ) -> list[str]:
+        """Return a command line that runs a container, up to the image."""
+        own = [self.program, "run", "--rm", f"--name={workspace.name}-{suffix}", "--entrypoint="]
+        if workspace.has_several:
+            own.append(f"--volumes-from={workspace.name}-tmp")
+        if self.container.has_stdin:
+            own.append("--interactive")
+        return [*own, *self._options(cpus), *variables, *self.container.runtime_args]
+
+    def _options(self, cpus: Sequence[int] = ()) -> list[str]:
         # NCCL takes equal host names to mean one node, and shares GPU memory by process id.
         options = ["--network=host", "--uts=host", "--ipc=host", "--pid=host", *self._limits()]
         options += self._confinement(cpus or self.access.cpus)
@@ -33,53 +91,11 @@ class Docker(Runtime):
             options.append("--security-opt=seccomp=unconfined")
         options += (f"--device={device}" for device in self.access.devices)
         options += map(bind_option, self.mounts)
-        options.append(f"--workdir={self.container.workdir}")
-        passed = self._variables(env, with_masks=not is_nvidia)
-        return options + env_options(dict.fromkeys(EXPECTED_VARIABLES) | self._mask() | passed)
+        return [*options, f"--workdir={self.container.workdir}"]
 
-    def preparation(self, workspace: Workspace) -> list[Step]:
-        image = self._image()
-        steps = [Step([self.program, "pull", image], [self.program, "image", "inspect", image])]
-        if workspace.has_several:
-            # It never runs. Its volume starts as the image's /tmp. Unlike a directory of ours, it
-            # can be removed after root has written to it.
-            options = [f"--name={workspace.name}-tmp", "--volume=/tmp", "--network=none"]
-            steps.append(Step([self.program, "create", *options, image, "true"], is_slow=False))
-            # Some versions of runc fail if two containers make a mount point in that volume at
-            # once, so this one makes them all. It does so even if the image has no `true`.
-            first = [*self._run_words(workspace, "mounts", {}), "--entrypoint=true", image]
-            steps.append(Step(first, is_slow=False, may_fail=True))
-        return steps
-
-    def start(
-        self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
-    ) -> tuple[list[str], Changes]:
-        return [*self._run_words(workspace, str(number), env, cpus), self._image()], {}
-
-    def enter(self, workspace: Workspace, number: int) -> list[str]:
-        return [self.program, "exec", f"{workspace.name}-{number}"]
-
-    def oom_query(self, workspace: Workspace, count: int) -> list[str]:
-        containers = (f"--filter=container={workspace.name}-{number}" for number in range(count))
-        times = ["--since=1h", f"--until={time.time() + 0.5:.3f}"]  # The event may follow the exit.
-        return [self.program, "events", "--filter=event=oom", *times, *containers]
-
-    def removal(self, workspace: Workspace, count: int) -> list[str]:
-        names = (f"{workspace.name}-{suffix}" for suffix in (*range(count), "mounts", "tmp"))
-        return [self.program, "rm", *self.removal_options, *names]
-
-    def _run_words(
-        self, workspace: Workspace, suffix: str, env: Mapping[str, str], cpus: Sequence[int] = ()
-    ) -> list[str]:
-        """Return a command line that runs a container, up to the image."""
-        own = [self.program, "run", "--rm", f"--name={workspace.name}-{suffix}", "--entrypoint="]
-        # The client passes a signal to one process at best. With these marks we find them all.
-        own += [f"--env={TREE_VARIABLE}", f"--env={workspace.mark}"]
-        if workspace.has_several:
-            own.append(f"--volumes-from={workspace.name}-tmp")
-        if self.container.has_stdin:
-            own.append("--interactive")
-        return [*own, *self.arguments(env, cpus), *self.container.runtime_args]
+    def _all_variables(self, env: Mapping[str, str]) -> dict[str, str | None]:
+        passed = self._variables(env, with_masks=self.access.gpu_vendor != "nvidia")
+        return dict.fromkeys(EXPECTED_VARIABLES) | self._mask() | passed
 
     def _image(self) -> str:
         if self.container.is_file:

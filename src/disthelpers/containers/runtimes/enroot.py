@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ...errors import InputError, quoted
+from ...system.log import warn
 from ...system.ownership import Changes
 from ...system.processes import TREE_VARIABLE
 from ...system.sysfs import read
-from ..access import EXPECTED_VARIABLES
 from ..request import Mount
+from ..variables import EXPECTED_VARIABLES
 from .base import Runtime, Step, Workspace, env_options, with_values
 
 # Enroot's default lacks CUDA, and `all` fails on a node without a display.
@@ -31,7 +32,11 @@ class Enroot(Runtime):
     program = "enroot"
 
     def arguments(self, env: Mapping[str, str]) -> list[str]:
-        return [*self._set_up(self._capabilities()), *self._env_options(env)]
+        for name in self._multiline_values(env):
+            if name in self._essential_variables(env, with_masks=True):
+                raise InputError(f"enroot cannot pass on {name}, whose value has several lines")
+            warn(f"enroot cannot pass on {name}, whose value has several lines")
+        return [*self._set_up(self._capabilities()), *self._env_options(env, by_name=())]
 
     def preparation(self, workspace: Workspace) -> list[Step]:
         image, steps = self.container.image, []
@@ -47,28 +52,36 @@ class Enroot(Runtime):
     def start(
         self, workspace: Workspace, number: int, env: Mapping[str, str], cpus: Sequence[int] = ()
     ) -> tuple[list[str], Changes]:
+        given = self._given_values()
         if not workspace.has_several:
-            return self._start(workspace, env), {}
+            return self._start(workspace, env), given
         holder = read(f"{workspace.directory}/holder") or "PID"  # A dry run has none.
-        options = [f"--env={TREE_VARIABLE}", *self._env_options(env)]
-        return [self.program, "exec", *options, holder, "sh", self._script(workspace)], {}
+        options = [f"--env={TREE_VARIABLE}", *self._env_options(env, by_name=given)]
+        return [self.program, "exec", *options, holder, "sh", self._script(workspace, env)], given
 
     def removal(self, workspace: Workspace, count: int) -> list[str]:
         return [self.program, "remove", "--force", workspace.name]
 
     def _start(self, workspace: Workspace, env: Mapping[str, str]) -> list[str]:
-        words = [self.program, "start", "--rw", f"--rc={self._script(workspace)}"]
+        words = [self.program, "start", "--rw", f"--rc={self._script(workspace, env)}"]
         capabilities = self._capabilities()
         has_own_file = any(re.match("-c|--conf", word) for word in self.container.runtime_args)
         if capabilities and not has_own_file:  # The image's own are better, if it has any.
             words.append(f"--conf={workspace.save('conf', _CONFIGURATION)}")
             capabilities = {}
-        options = [f"--env={TREE_VARIABLE}", *self._set_up(capabilities), *self._env_options(env)]
+        options = [f"--env={TREE_VARIABLE}", *self._set_up(capabilities)]
+        options += self._env_options(env, by_name=self._given_values())
         return [*words, *options, *self.container.runtime_args, workspace.name]
 
-    def _script(self, workspace: Workspace) -> str:
-        """Return the script that replaces the image's working directory and entry point."""
-        return workspace.save("rc", f'cd {shlex.quote(self.container.workdir)} && exec "$@"\n')
+    def _script(self, workspace: Workspace, env: Mapping[str, str]) -> str:
+        """Return the script that replaces the image's working directory and entry point.
+
+        It also sets the variables that enroot cannot pass on.
+        """
+        values = self._multiline_values(env)
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in values.items()]
+        lines.append(f'cd {shlex.quote(self.container.workdir)} && exec "$@"\n')
+        return workspace.save("rc", "".join(lines))
 
     def _capabilities(self) -> dict[str, str]:
         return {_CAPABILITIES: _FOR_CUDA} if self.access.nvidia_gpus else {}
@@ -78,13 +91,14 @@ class Enroot(Runtime):
         gpus = {"NVIDIA_VISIBLE_DEVICES": "all" if self.access.nvidia_gpus else "void"}
         return [*map(self._mount, self.mounts), *env_options({**gpus, **capabilities})]
 
-    def _env_options(self, env: Mapping[str, str]) -> list[str]:
+    def _env_options(self, env: Mapping[str, str], by_name: Collection[str]) -> list[str]:
         variables = self._variables(env, with_masks=True)
-        values = with_values(variables, env)
-        for name, value in values.items():
-            if "\n" in value:
-                raise InputError(f"enroot cannot pass on {name}, whose value has several lines")
-        return env_options({name: variables[name] for name in values})
+        names = [name for name, value in with_values(variables, env).items() if "\n" not in value]
+        return env_options({name: None if name in by_name else variables[name] for name in names})
+
+    def _multiline_values(self, env: Mapping[str, str]) -> dict[str, str]:
+        values = with_values(self._variables(env, with_masks=True), env)
+        return {name: value for name, value in values.items() if "\n" in value}
 
     def _mount(self, mount: Mount) -> str:
         # The option is a line of an fstab, with colons for spaces.
@@ -105,7 +119,10 @@ class Pyxis(Runtime):
         given = self.container.variables
         if name := next((name for name, value in given.items() if value is not None), None):
             raise InputError(f"pyxis takes names only: export {name}, then give only its name")
-        variables = dict.fromkeys(EXPECTED_VARIABLES) | self._variables(env, with_masks=False)
+        # It passes all variables on. Those that are named also replace the image's own.
+        variables = dict.fromkeys(EXPECTED_VARIABLES) | self._essential_variables(
+            env, with_masks=False
+        )
         names = [name for name, value in variables.items() if value is None]
         # It cannot be given the values of the site's files, so it gets the files.
         files = filter(os.path.isfile, ("/etc/nccl.conf", "/etc/rccl.conf"))

@@ -24,6 +24,7 @@ from ..protocol import (
     Heartbeat,
     HeartbeatReply,
     Hello,
+    LaunchSpec,
     Message,
     Output,
     PeerFacts,
@@ -74,6 +75,12 @@ class Dialer:
             end.close()
             raise
         return end
+
+    def unseal(self, spec: LaunchSpec) -> LaunchSpec:
+        """Decrypt a spec that has come over one of these connections."""
+        from ..sealing import unseal  # Slow to import.
+
+        return unseal(spec, self._secret)
 
 
 def _receive(end: socket.socket, size: int) -> bytes:
@@ -133,13 +140,15 @@ class CoordinatorLink:
 
     def receive(self) -> list[Message]:
         """Return the messages that have arrived for the agent."""
-        orders = []
+        orders: list[Message] = []
         for message in self.connection.receive():
             if isinstance(message, Credit):
                 self.credit += message.size
             elif isinstance(message, HeartbeatReply):
                 self._unanswered = 0
                 self._clock_offsets.append(message.time - time.monotonic())
+            elif isinstance(message, LaunchSpec) and self._dialer:
+                orders.append(self._dialer.unseal(message))
             else:
                 orders.append(message)
         return orders

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from ...containers.access import passed_names
+from ...containers.variables import launch_names
 from ...diagnosis.evidence import Process
 from ...errors import DeadlineError, DistHelpersError, StartError
 from ...hostfile import FORMATS
@@ -228,7 +228,7 @@ class _MpiNode:
                 return name.removeprefix("OMPI_MCA_") not in users_choices
             return name.startswith(scheduler.variable_prefixes)
 
-        names = passed_names(self._env, with_masks=False) if container else self._env
+        names = launch_names(self._env, with_masks=False) if container else self._env
         values = {name: self._env[name] for name in names if is_restored(name)}
         values |= rank_env.task_variables(job, self._node.layout, scheduler)
         aliases = {"NPROC_PER_NODE": "LOCAL_WORLD_SIZE", **scheduler.rank_aliases}

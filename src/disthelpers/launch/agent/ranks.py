@@ -47,8 +47,6 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
         shared = shared_environment(node, start, ranks_on_node(node, task))
         claim_gpus(agent, spec, node, ranks_on_node(node, task))
         shares = bind_ranks(spec, node, ranks_on_node(node, task))
-    if workspace.hides_processes:
-        agent.relay.signal_ranks = workspace.signal_containers
     launcher = task.framework if framework.launchers else None
     for job, command, env in rank_commands(spec, task, node, shared, start.peers, workspace.save):
         options = _rank_options(agent, spec, job, launcher)

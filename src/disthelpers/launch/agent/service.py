@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from ...diagnosis.evidence import Process
-from ...errors import DeadlineError
+from ...errors import DeadlineError, InputError
 from ...job.addresses import address_to_publish
 from ...job.variables import parse_counts
 from ...ports import connection_problem, get_unused_port, lease_ports
@@ -23,7 +23,7 @@ from ..protocol import (
     StartFailed,
     StartService,
 )
-from ..services import SERVICES, KnownService, ServiceNode, python_of
+from ..services import SERVICES, KnownService, ServiceNode, is_open, python_of
 from .agent import Agent
 from .child import HIDDEN, ChildOptions
 from .node import NodeContext, describe_node, prepare_node
@@ -41,8 +41,6 @@ def run_service(agent: Agent, spec: LaunchSpec, _task: RunService) -> None:
     prepare_node(spec, node)
     workspace = NodeWorkspace(agent, spec, node.env)
     workspace.prepare()
-    if workspace.hides_processes:
-        agent.relay.signal_ranks = workspace.signal_containers
     with agent.starting():
         await_service(agent, spec, workspace)
         agent.send(Ready())
@@ -113,6 +111,8 @@ class _ServiceHere:
         defaults = {name: self._env.get(name, value) for name, value in known.defaults.items()}
         variables = defaults | known.variables(node)
         self._env |= _plain_variables(order) | variables
+        if command := known.refusal(node):
+            self._refuse_if_unsafe(command, seconds_left)
         if known.needs_its_head and not node.is_head:
             self._await_port(order, seconds_left)
         for command in known.commands(node):
@@ -141,6 +141,7 @@ class _ServiceHere:
             memory=memory.memory_limit(),
             directory=workspace.directory,
             short_directory=str(workspace.short_directory),
+            is_open=is_open(self._service.name, self._env, self._spec.container),
             secret=self._service.secret,
             secret_file=workspace.save("secret", self._service.secret),
         )
@@ -154,6 +155,15 @@ class _ServiceHere:
             log=agent.output.open_log(f"service{self._spec.node_rank}.log"),
         )
         self._workspace.start(["sh", "-c", _SURVIVE_WARNINGS + line], self._env, options)
+
+    def _refuse_if_unsafe(self, command: Sequence[str], seconds_left: Callable[[], float]) -> None:
+        child = self._workspace.start(
+            command, self._env, HIDDEN.replace(gets_warning_signals=False)
+        )
+        if not self._agent.wait(lambda: child.has_exited, seconds_left()):
+            self._give_up("its Python did not answer", "")
+        if child.tree.status == InputError.exit_status:
+            self._fail(" ".join(child.last_lines[-1:]), InputError.exit_status)
 
     def _await_port(self, order: StartService, seconds_left: Callable[[], float]) -> None:
         has_warned = False
@@ -182,12 +192,15 @@ class _ServiceHere:
             self._agent.wait(lambda: False, 1)
 
     def _give_up(self, failure: str, detail: str) -> None:
-        """Fail the attempt, and wait to be stopped."""
         seconds = self._service.ready_timeout
         reason = f"{self._service.title} was not ready within {seconds:g} s, as {failure}"
         reason += f" ({detail})" if detail else ""
-        self._agent.status = DeadlineError.exit_status
-        self._agent.send(StartFailed(reason, self._agent.status, implicates_host=False))
+        self._fail(reason, DeadlineError.exit_status)
+
+    def _fail(self, reason: str, status: int) -> None:
+        """Fail the attempt, and wait to be stopped."""
+        self._agent.status = status
+        self._agent.send(StartFailed(reason, status, implicates_host=False))
         self._agent.wait(lambda: False)
 
 

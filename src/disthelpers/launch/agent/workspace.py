@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ...errors import DeadlineError, DistHelpersError, InputError
-from ...system import ownership
+from ...system import ownership, procfs
 from ...system.clock import countdown
 from ...system.log import report, warn
 from ...system.processes import signal_processes, tagged_targets
-from ..protocol import LaunchSpec
+from ...system.signals import STOP_SIGNALS
+from ..protocol import LaunchSpec, RunService
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
 
@@ -33,13 +34,21 @@ class WorkspacePlan:
         """``ranks`` is how many the agent starts itself."""
         self.has_several = ranks > 1 or spec.service is not None
         self.name = f"disthelpers-{spec.id}-{host}"
-        self.mark = f"DISTHELPERS_CONTAINER={self.name}."
+        # A user's service counts as one more rank. Ray and Dask divide the memory themselves.
+        service = spec.service
+        has_service = service and not service.name and service.first_hosts[0] == host
+        is_beside_ranks = has_service and not isinstance(spec.task, RunService)
+        self._memory_shares = ranks + 1 if is_beside_ranks else ranks
         self._private = os.path.join(_temporary_directory(env), self.name)
         self.directory = f"{self._private}/files"  # Open to whichever user a container runs as.
         # Ray puts sockets deep in a directory, and a socket's whole path may have 107 bytes.
         is_needed = spec.service is not None and spec.service.name is not None
         self.short_directory = f"/tmp/disthelpers-{spec.id}" if is_needed else None
         self._env = env
+
+    def mark(self, number: int) -> str:
+        """Return a variable, as NAME=VALUE, for the processes within that container alone."""
+        return f"DISTHELPERS_CONTAINER={self.name}.{number}."
 
     def save(self, name: str, text: str) -> str:
         """Return the path that a file would get."""
@@ -53,7 +62,8 @@ class WorkspacePlan:
         own = filter(None, (self.directory, self.short_directory))
         mounts = [*container.mounts, *(Mount(path, path) for path in own)]
         kind = choose_runtime(container, self._env)
-        return kind(container.replace(mounts=mounts), read_access(self._env))
+        access = read_access(self._env, shares=self._memory_shares)
+        return kind(container.replace(mounts=mounts), access)
 
 
 class NodeWorkspace(WorkspacePlan):
@@ -66,14 +76,14 @@ class NodeWorkspace(WorkspacePlan):
         self._agent, self._container = agent, spec.container
         self._runtime: Runtime | None = None
         self._has_directory = False
-        self._containers_started = 0
+        self._clients: list[Child] = []  # The runtime's process for each container.
 
     def prepare(self, *, announces: bool = False) -> None:
         """Arrange for the clean-up, and fetch the image if there is one.
 
         One node ``announces`` the slow steps to the user.
         """
-        self._agent.clean_up.callback(lambda: self.remove(self._containers_started))
+        self._agent.clean_up.callback(lambda: self.remove(len(self._clients)))
         if self.short_directory:
             _make_private(self.short_directory)
         container = self._container
@@ -85,6 +95,8 @@ class NodeWorkspace(WorkspacePlan):
         self._make_directory()
         self._runtime = self.choose_runtime(container)
         self._agent.has_container_run_out_of_memory = self._has_run_out_of_memory
+        if self.hides_processes:
+            self._agent.relay.signal_ranks = self.signal_containers
         seconds_left = countdown(container.pull_timeout)
         for step in self._runtime.preparation(self):
             if step.unless and self._run_step(step.unless, seconds_left).tree.status == 0:
@@ -119,11 +131,12 @@ class NodeWorkspace(WorkspacePlan):
 
     def start(self, command: Sequence[str], env: Mapping[str, str], options: ChildOptions) -> Child:
         """Start a command, in a container of its own if the launch has an image."""
-        if self._runtime:
-            words, changes = self._runtime.start(self, self._containers_started, env, options.cpus)
-            command, env = [*words, *command], ownership.applied(env, changes)
-            self._containers_started += 1
-        return self._agent.start(command, env, options)
+        if self._runtime is None:
+            return self._agent.start(command, env, options)
+        words, changes = self._runtime.start(self, len(self._clients), env, options.cpus)
+        client = self._agent.start([*words, *command], ownership.applied(env, changes), options)
+        self._clients.append(client)
+        return client
 
     @property
     def hides_processes(self) -> bool:
@@ -131,19 +144,28 @@ class NodeWorkspace(WorkspacePlan):
         return self._runtime is not None and self._runtime.hides_processes
 
     def signal_containers(self, number: int, is_sent: bool) -> bool:
-        """Signal the containers' processes, and say so, if we can see them.
+        """Signal the containers' processes as we would our own, and say whether that is done.
 
-        Otherwise their clients get it, which pass it on to the first process alone.
+        It ``is_sent`` if the clients have had it. They pass it on to the first process alone.
         """
-        targets = [] if is_sent else tagged_targets(self.mark, number)
-        return bool(targets) and not signal_processes(targets, number)
+        is_stop = number in STOP_SIGNALS
+        running = {index: it for index, it in enumerate(self._clients) if not it.has_exited}
+        if not running or (is_sent and is_stop):
+            return False
+        for index, client in running.items():
+            if is_stop or client.options.gets_warning_signals:
+                self._signal_container(index, number, is_sent)
+        return True
 
-    def signal_inside(self, pids: Sequence[int], number: int) -> None:
-        """Signal such processes from within the container that was started last."""
-        if self._runtime and pids and self.hides_processes:
-            enter = self._runtime.enter(self, self._containers_started - 1)
-            kill = ["sh", "-c", f'kill -{number} "$@"', "sh", *map(str, pids)]
-            self._ask_runtime([*enter, *kill], "signal the ranks in")
+    def signal_inside(self, pids: Sequence[int], number: int, container: int | None = None) -> bool:
+        """Signal processes from within their container, by default the last. Say if it worked."""
+        if not (self._runtime and pids and self.hides_processes):
+            return False
+        enter = self._runtime.enter(
+            self, len(self._clients) - 1 if container is None else container
+        )
+        kill = ["sh", "-c", f'kill -{number} "$@"; exit 0', "sh", *map(str, pids)]
+        return self._ask_runtime([*enter, *kill], "signal the ranks in") is not None
 
     def remove(self, containers: int) -> None:
         """Remove the files, and that many containers: they can outlive a killed client."""
@@ -160,8 +182,27 @@ class NodeWorkspace(WorkspacePlan):
 
                 shutil.rmtree(directory, ignore_errors=True)
 
+    def _signal_container(self, index: int, number: int, is_sent: bool) -> None:
+        targets = tagged_targets(self.mark(index), number)
+        # Another user's processes do not show us their marks.
+        first = self._first_process(index) if is_sent or not targets else None
+        if first and (ids := procfs.process_ids(first)):
+            targets = tagged_targets(self.mark(index), number, parents=[ids.parent])
+        refused = signal_processes((pid for pid in targets if not is_sent or pid != first), number)
+        has_failed = not targets or (refused and not self.signal_inside(refused, number, index))
+        if has_failed and not is_sent:  # It has not started yet, or its image has no shell.
+            signal_processes([self._clients[index].tree.pid], number)
+
+    def _first_process(self, index: int) -> int | None:
+        """Return the id of a container's first process, if that is running."""
+        query = self._runtime.pid_query(self, index) if self._runtime else []
+        pid, _, container = os.fsdecode(self._ask_runtime(query, "ask about") or b"").partition(" ")
+        # If the runtime's daemon has another PID namespace, the number is some other process's.
+        is_right = pid.isdecimal() and container.strip() in procfs.read(int(pid), "cgroup")
+        return int(pid) if is_right else None
+
     def _has_run_out_of_memory(self) -> bool:
-        query = self._runtime.oom_query(self, self._containers_started) if self._runtime else []
+        query = self._runtime.oom_query(self, len(self._clients)) if self._runtime else []
         return bool(query and self._ask_runtime(query, "ask about"))
 
     def _ask_runtime(self, command: Sequence[str], action: str) -> bytes | None:

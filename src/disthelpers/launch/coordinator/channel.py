@@ -20,7 +20,8 @@ from ...system.record import Record
 from .. import handshake
 from ..connection import Connection, new_scratch
 from ..frames import ProtocolError, encode
-from ..protocol import Credit, Heartbeat, HeartbeatReply, Hello, Message, Output
+from ..protocol import Credit, Heartbeat, HeartbeatReply, Hello, LaunchSpec, Message, Output
+from ..sealing import seal
 from ..transports import RemoteCommand
 from .context import LaunchContext
 from .listener import Listener, listen_on_any
@@ -143,6 +144,8 @@ class Channel:
 
     def send(self, host: str, message: Message) -> None:
         """Send a message to one agent, if it is still connected."""
+        if isinstance(message, LaunchSpec) and self._listener and self._is_over_tcp(host):
+            message = seal(message, self._listener.secret)
         if host in self._by_host:
             self._write(self._by_host[host], encode(message))
 
@@ -189,6 +192,9 @@ class Channel:
             process.close(max(0, seconds_left()))
         self.processes.clear()
         self._selector.close()
+
+    def _is_over_tcp(self, host: str) -> bool:
+        return host in self._by_host and self._by_host[host].socket.family != socket.AF_UNIX
 
     def _make_room(self, hosts: int, processes: int) -> int:
         """Return how many callers may be in their handshake at once."""

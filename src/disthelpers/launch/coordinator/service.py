@@ -8,8 +8,10 @@ from ...diagnosis.evidence import Failure, Verdict
 from ...errors import InputError
 from ...hostlists import expand_hostlist
 from ...ports import likely_ports
+from ...system import settings
+from ..options import Command
 from ..protocol import Service, ServiceOffer, ServiceReady, StartService
-from ..services import SERVICES
+from ..services import SERVICES, is_open
 from .agent_group import AgentGroup
 from .context import LaunchContext
 from .layout import Layout
@@ -30,6 +32,17 @@ def place_service(service: Service, layout: Layout, count: int | None) -> Layout
             f"`service_nodes` is {count}, which leaves none of {len(nodes)} node(s) for ranks"
         )
     return layout.replace(nodes=nodes[:-count], service_nodes=nodes[-count:])
+
+
+def check_secret(context: LaunchContext, service: Service, command: Command) -> None:
+    """Refuse a cluster whose token or key would go to whoever calls the head's port."""
+    is_exposed = context.scheduler.is_on_every_node and not context.secret
+    env = {**context.env, **command.variables}
+    if is_exposed and service.name and not is_open(service.name, env, command.container):
+        raise InputError(
+            f"whoever reaches the head could join {service.name} and run code as you; "
+            f"export {settings.SECRET} with the same random value on every node"
+        )
 
 
 def for_attempt(context: LaunchContext, service: Service, layout: Layout) -> Service:

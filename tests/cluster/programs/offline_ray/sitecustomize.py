@@ -1,8 +1,10 @@
-"""Keeps Ray from finding its own address by aiming a socket at a public one.
+"""Keeps Ray on its own nodes.
 
-Ray does that in several places even with --node-ip-address, and no setting turns it off.
+Ray finds its own address by aiming a socket at a public one, even with --node-ip-address. That
+sends nothing, and is patched out here. Any request for a web address outside is logged and refused.
 """
 
+import os
 import socket
 import sys
 from importlib.machinery import PathFinder
@@ -25,4 +27,14 @@ class Patcher:
         return spec
 
 
+def refuse_outside(event, arguments):
+    if event == "socket.getaddrinfo" and isinstance(host := arguments[0], str):
+        is_outside = host.startswith("169.254.") or (host[-1:].isalpha() and "." in host)
+        if is_outside:
+            with open(os.environ["OUTSIDE_LOG"], "a") as log:
+                print(host, file=log)
+            raise OSError(f"the tests may not contact {host}")
+
+
 sys.meta_path.insert(0, Patcher)
+sys.addaudithook(refuse_outside)
