@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+import disthelpers  # Through it, the Literal types are loaded only if someone asks for them.
+
 from .errors import quoted
 from .job import Job, Node, known_slots
 from .job.discovery import (
@@ -16,6 +18,7 @@ from .job.discovery import (
 )
 from .job.model import own_node, with_all_nodes, with_facts
 from .job.schedulers import Scheduler, find_scheduler
+from .job.workers import as_users_worker, is_users_worker
 from .rendezvous.context import check_layout, find_context
 from .rendezvous.framework_choice import choose_framework
 from .rendezvous.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, RankContext
@@ -34,12 +37,13 @@ if TYPE_CHECKING:
 _ALONE = "alone"  # The launcher of a process that has none, and so is its own rank 0.
 
 
-def init_dist_env(framework: FrameworkName = DEFAULT_FRAMEWORK) -> dict[str, str]:
+def init_dist_env(framework: disthelpers.FrameworkName = DEFAULT_FRAMEWORK) -> dict[str, str]:
     """Put the rendezvous and rank variables into ``os.environ``, and return them.
 
     Under srun or mpirun every rank must call it: they wait for each other and agree on an address
     of the head and a free port there. A process that runs alone becomes rank 0 of 1. A
     ``MASTER_ADDR`` or ``MASTER_PORT`` that you set is kept, and a second call changes nothing.
+    Nor does a call in a worker whose ``RANK`` and ``WORLD_SIZE`` you have set yourself.
 
     Args:
         framework: Whose variables to set: ``torch``, ``torchrun``, ``tensorflow``, ``jax``,
@@ -72,6 +76,8 @@ def dist_env_changes(
         job = _as_its_nodes_rank(job, scheduler.own_gpus()[0]) if is_alone else with_all_nodes(job)
     elif is_alone:
         job = _as_only_rank(job)
+    if job.launcher and is_users_worker(job, scheduler):
+        job, is_alone = as_users_worker(scheduler), False
     if not job.launcher:
         known_slots(job)  # Fail before a port is taken.
     check_layout(job, framework)
@@ -85,8 +91,6 @@ def dist_env_changes(
 
     if is_scheduler_task(job):
         _warn_if_gpu_is_hidden(job, scheduler)
-    if is_alone or not job.launcher or is_scheduler_task(job):
-        _warn_if_ranks_are_replaced(scheduler, changes)
     if not job.launcher:
         warn_if_not_exported(scheduler)
     needed = {name: value for name, value in changes.items() if value is not None or name in env}
@@ -133,17 +137,6 @@ def _as_only_rank(job: Job) -> Job:
         "node_rank": 0,
     }
     return with_facts(job, **{field: (value, "it runs alone") for field, value in facts.items()})
-
-
-def _warn_if_ranks_are_replaced(scheduler: Scheduler, changes: Changes) -> None:
-    rank, size = scheduler.env.get("RANK"), scheduler.env.get("WORLD_SIZE")
-    if not rank or not size or size == "1" or scheduler.is_inherited("RANK"):
-        return
-    if (rank, size) != (changes.get("RANK"), changes.get("WORLD_SIZE")):
-        warn(
-            f"replacing RANK={rank!r} and WORLD_SIZE={size!r}, which no known launcher set; "
-            "do not call init_dist_env in workers that you start yourself"
-        )
 
 
 def _warn_if_gpu_is_hidden(job: Job, scheduler: Scheduler) -> None:

@@ -49,9 +49,17 @@ class StartError(DistHelpersError):
     @classmethod
     def from_os_error(cls, program: str, error: OSError) -> "StartError":
         """Explain why ``exec`` failed for that program."""
-        if isinstance(error, FileNotFoundError) and "/" in program and os.path.exists(program):
+        is_missing = isinstance(error, FileNotFoundError)
+        if (
+            program.endswith(".py")
+            and os.path.isfile(program)
+            and not (is_missing and "/" in program)
+        ):
+            remedy = f"put python before it, as in `dist_run -- python {program}`"
+            return cls(f"{program}: cannot be run by itself; {remedy}", 127 if is_missing else 126)
+        if is_missing and "/" in program and os.path.exists(program):
             return cls(f"{program}: the interpreter on its #! line is missing (CRLF endings?)", 127)
-        if isinstance(error, FileNotFoundError):
+        if is_missing:
             return cls(f"{program}: command not found", 127)
         return cls(f"{program}: cannot be run: {error.strerror}")
 

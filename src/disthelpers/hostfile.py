@@ -8,6 +8,8 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import disthelpers  # Through it, the Literal types are loaded only if someone asks for them.
+
 from .errors import InputError, quoted
 from .hostlists import MAX_HOSTS, check_host_name, expand_hostlist
 from .job import Job, Node, discover, known_nodes, known_slots
@@ -56,7 +58,7 @@ _OPTION_NAMES = {
 def write_hostfile(
     path: str | os.PathLike[str] | None = None,
     *,
-    format: HostfileFormat = "openmpi",
+    format: disthelpers.HostfileFormat = "openmpi",
     slots: int | None = None,
     hosts: str | Iterable[str | Node] | None = None,
 ) -> str:

@@ -96,7 +96,7 @@ def test_without_py_spy_the_fault_handler_tells_and_costs_no_checkpoint(cluster,
     env = {"PYTHONPATH": ":".join(filter(os.path.isabs, sys.path))}
     output = cluster.sbatch("-N4", script, status=124, env=env).output
     assert ROWS in output
-    assert "disthelpers[stacks]" in output
+    assert "-m pip install py-spy" in output
     assert len(list(Path().glob("saved*"))) == (4 if argument else 0)
     assert not list(Path().glob("core*"))
 

@@ -36,7 +36,7 @@ COMMANDS = {
     "retry": "run a command again when it fails",
     "completion": "print the tab completion for bash and zsh",
 }
-_INTERNAL_COMMANDS = ["_endpoint", "_replay"]
+_INTERNAL_COMMANDS = ["_endpoint", "_fabric", "_replay"]
 _LAUNCHING_COMMANDS = ("run", "each", "mpirun", "doctor")
 _SIGINT_STATUS, _SIGPIPE_STATUS = 130, 141
 

@@ -9,9 +9,9 @@ import os
 import signal
 
 from ..dist_env import dist_env_changes
-from ..errors import StartError
+from ..errors import InputError, StartError
 from ..job import Job
-from ..rendezvous.framework_choice import choose_framework, misplaced_launcher
+from ..rendezvous.framework_choice import choose_framework, keeps_to_one_node, misplaced_launcher
 from ..rendezvous.frameworks import FRAMEWORKS, find_launcher
 from ..rendezvous.rank_env import check_binding, thread_count
 from ..system import ownership
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     framework = choose_framework(arguments.framework, command)
     binding = check_binding(arguments.bind or "none", framework)
     changes, context = dist_env_changes(os.environ, framework, for_this_process=True)
-    _warn_of_launcher(command, framework, context.job)
+    _review_launcher(command, framework, context.job)
     if binding != "none":
         from ..binding.task import bind_task  # Slow to import.
 
@@ -45,11 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise StartError.from_os_error(command[0], error) from None
 
 
-def _warn_of_launcher(command: list[str], framework: str, job: Job) -> None:
-    """Warn, in one task, of a launcher that will not get what it needs."""
-    if job.rank or not (found := find_launcher(command, ".")):
+def _review_launcher(command: list[str], framework: str, job: Job) -> None:
+    """Refuse a launcher that cannot work. Warn, in one task, of one that may not."""
+    if not (found := find_launcher(command, ".")):
         return
     name, call = found
+    if call.is_sure and (problem := keeps_to_one_node(name, call, job.num_nodes or 1)):
+        raise InputError(problem)
+    if job.rank:
+        return
     if name != framework:
         if text := misplaced_launcher(name, job.local_world_size or 1, job.world_size or 1):
             warn(f"the command may start {text}")

@@ -1,7 +1,8 @@
 """Print the fabric variables that this node needs and that are not set yet.
 
 A PRESET is auto (the default), efa, infiniband, roce, slingshot, tcp, rocm, dcu, none, or the path
-of a KEY=VALUE site file. DISTHELPERS_FABRIC names other defaults.
+of a KEY=VALUE site file. DISTHELPERS_FABRIC holds the site's presets and files. In the script of
+a job with other nodes, only the values that hold on all of them are printed.
 
 example:
   disthelpers fabric --explain
@@ -10,7 +11,7 @@ example:
 import argparse
 import os
 
-from ..fabric.load import plan_fabric, warn_about, warn_about_unsetting
+from ..fabric.load import changes_to_export, plan_fabric, warn_about, warn_about_unsetting
 from ..job.discovery import warn_if_not_exported
 from ..job.schedulers import find_scheduler
 from .variable_formats import FORMATS, add_format
@@ -41,4 +42,4 @@ def run(arguments: argparse.Namespace) -> None:
             warn_if_not_exported(scheduler)
         if arguments.format != "sh":
             warn_about_unsetting(plan, os.environ)
-        print(FORMATS[arguments.format](plan.changes(os.environ)), end="")
+        print(FORMATS[arguments.format](changes_to_export(plan, os.environ)), end="")

@@ -35,10 +35,7 @@ def doubt_about_saving(exits: Sequence[ProcessExit], expected: int, number: int)
     if len(ended) >= expected and not any(exit.status for exit in ended):
         return None
     if any(exit.status == 128 + number and exit.signal for exit in ended):
-        return (
-            f"nothing may have been saved: a rank has no handler for {signal_name(number)} "
-            "(Lightning installs its own only under --for lightning)"
-        )
+        return f"nothing may have been saved: a rank has no handler for {signal_name(number)}"
     return "nothing may have been saved, as not every rank exited with 0"
 
 

@@ -58,9 +58,9 @@ def check_before_launch(
     bad = set(result.bad_nodes)
     layout = layout.replace(spares=tuple(node for node in layout.spares if node.name not in bad))
     to_replace = [host for host in layout.all_hosts if host in bad]
-    if len(to_replace) > len(layout.spares):
-        failure = Failure(f"the check failed on {compress_hostlist(result.bad_nodes)}", 1)
-        return RunResult(1, "check-failed", failure, result.exclude)
     for host in to_replace:
+        if not layout.spare_for(host):
+            failure = Failure(f"the check failed on {compress_hostlist(result.bad_nodes)}", 1)
+            return RunResult(1, "check-failed", failure, result.exclude)
         layout = use_spare(layout, host)
     return CheckedLayout(layout, result.exclude)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 
-from ..system.sysfs import read
+from ..system.files import read_text
+
+_MAX_BYTES = 2**16
 
 
 def configured_values(env: Mapping[str, str], root: str) -> dict[str, tuple[str, str]]:
@@ -33,7 +36,7 @@ def configured_values(env: Mapping[str, str], root: str) -> dict[str, tuple[str,
 
 def _entries(path: str) -> list[tuple[str, str]]:
     """Return the key and the value of each line that is no comment."""
-    lines = (line.partition("=") for line in read(path).splitlines())
+    lines = (line.partition("=") for line in re.split("\r?\n", read_text(path, _MAX_BYTES)))
     return [
         (key, value) for key, found, value in lines if found and not key.lstrip().startswith("#")
     ]

@@ -35,7 +35,7 @@ def nccl_version(env: Mapping[str, str], root: str, *, is_rccl: bool) -> Version
         return rocm and next(base for release, base in _RCCL_BASES.items() if rocm >= release)
     libraries = (name for path in _directories(env, root) for name in listing(path))
     return (
-        _find(r"\bnvidia_nccl_cu[0-9]+-", " ".join(_python_packages(env)))
+        _find(r"\bnvidia_nccl_cu[0-9]+-", " ".join(python_packages(env)))
         or _find("^v?", env.get("NCCL_VERSION", ""))  # Container images say it.
         or _find(r"\blibnccl\.so\.", " ".join(name for name in libraries if "nccl" in name))
     )
@@ -44,7 +44,7 @@ def nccl_version(env: Mapping[str, str], root: str, *, is_rccl: bool) -> Version
 def rocm_version(env: Mapping[str, str], root: str) -> Version | None:
     """Return the ROCm release that a program would likely load. PyTorch's wheels bring theirs."""
     installed = read(f"{env.get('ROCM_PATH') or root + '/opt/rocm'}/.info/version")
-    return _find(r"\btorch-\S+\+rocm", " ".join(_python_packages(env))) or _find("^", installed)
+    return _find(r"\btorch-\S+\+rocm", " ".join(python_packages(env))) or _find("^", installed)
 
 
 def _find(prefix: str, text: str) -> Version | None:
@@ -58,7 +58,7 @@ def _directories(env: Mapping[str, str], root: str) -> list[str]:
     return [*listed, *(root + path for path in (*listed, *_SYSTEM_DIRECTORIES))]
 
 
-def _python_packages(env: Mapping[str, str]) -> Iterator[str]:
+def python_packages(env: Mapping[str, str]) -> Iterator[str]:
     """Yield the entries of site-packages for the first python3 on PATH."""
     for directory in env.get("PATH", "").split(":"):
         if os.path.exists(f"{directory}/python3"):

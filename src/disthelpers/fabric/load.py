@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from ..job import Job, discover
+from ..job.discovery import is_script_for_others
 from ..system import ownership, settings
 from ..system.log import warn
 from ..system.machine import read_machine
@@ -21,18 +22,20 @@ def load_fabric_env(
 ) -> dict[str, str]:
     """Put the fabric variables that this node needs into ``os.environ``, and return them.
 
+    In the script of a job with other nodes, only those that hold on all of them are set.
+
     Call it before NCCL starts. Your own values are kept, unless a site file extends or unsets them.
     What an earlier call did is taken back if it no longer applies.
 
     Args:
-        presets: Preset names and paths of site files. The default is ``DISTHELPERS_FABRIC``, or
-            else ``auto``.
+        presets: Preset names and paths of site files, which add to the files in
+            ``DISTHELPERS_FABRIC``. The default is the presets there, or else ``auto``.
         force: Also replace your own values.
         sysroot: A copy of another machine's ``sys``, ``proc``, ``dev`` and ``etc`` to read instead.
     """
     plan = plan_fabric(presets, os.environ, force=force, sysroot=sysroot)
     warn_about(plan)
-    return ownership.export(plan.changes(os.environ))
+    return ownership.export(changes_to_export(plan, os.environ))
 
 
 def fabric_env(
@@ -45,15 +48,14 @@ def fabric_env(
     The ``DISTHELPERS_*`` entries let tasks compute the values again on their own nodes.
 
     Args:
-        presets: Preset names and paths of site files. The default is ``DISTHELPERS_FABRIC``, or
-            else ``auto``.
+        presets: Preset names and paths of site files, as for `load_fabric_env`.
         force: Also return variables that you have set yourself.
         sysroot: A copy of another machine's ``sys``, ``proc``, ``dev`` and ``etc`` to read instead.
     """
     plan = plan_fabric(presets, os.environ, force=force, sysroot=sysroot)
     warn_about(plan)
     warn_about_unsetting(plan, os.environ)
-    return ownership.applied({}, plan.changes(os.environ))
+    return ownership.applied({}, changes_to_export(plan, os.environ))
 
 
 def plan_fabric(
@@ -68,6 +70,19 @@ def plan_fabric(
     return make_plan(request, read_machine(sysroot), discover(env, need_counts=False), env)
 
 
+def changes_to_export(plan: Plan, env: Mapping[str, str]) -> Changes:
+    """Return the plan's changes, or in a job's script those that hold on all its nodes."""
+    changes = plan.changes(env)
+    if plan.context.machine.root or not (plan.presets or plan.request.files):
+        return changes
+    if not is_script_for_others(plan.job, env):
+        return changes
+
+    from .all_nodes import for_all_nodes  # Slow to import.
+
+    return for_all_nodes(plan, changes, env)
+
+
 def site_changes(
     presets: Iterable[str | os.PathLike[str]], job: Job, env: Mapping[str, str]
 ) -> Changes:
@@ -77,10 +92,10 @@ def site_changes(
     return plan.changes(env) | {settings.LOADED_FABRIC: request.encoded()}
 
 
-def replan_fabric(job: Job, env: Mapping[str, str]) -> Plan:
+def replan_fabric(job: Job, env: Mapping[str, str], *, for_mpi: bool = False) -> Plan:
     """Decide again, for this node, what an enclosing script has loaded."""
     request = Request.decoded(env[settings.LOADED_FABRIC])
-    return make_plan(request, read_machine(), job, env, is_reload=True)
+    return make_plan(request, read_machine(), job, env, is_reload=True, for_mpi=for_mpi)
 
 
 def warn_about(plan: Plan) -> None:

@@ -14,9 +14,10 @@ from ..system.record import Record
 from .config_files import configured_values
 from .presets import PRESETS, Context, Notice, Offer, control_interface
 from .request import Request
-from .variables import is_fabric_variable
+from .variables import MIOPEN_CACHE, is_fabric_variable, miopen_directory
 
-_PRESET_SCOPE, _SITE_SCOPE = "fabric", "site"
+PRESET_SCOPE, SITE_SCOPE = "fabric", "site"
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _BEFORE = f"{MARKER_PREFIX}BEFORE_"  # Keeps the user's value that a site file extends or unsets.
 
 
@@ -36,6 +37,7 @@ class Decision(Record):
 
 class Plan(Record):
     request: Request
+    job: Job
     presets: list[str]
     context: Context
     decisions: dict[str, Decision]  # Every variable that a site file or a preset has a value for.
@@ -61,11 +63,20 @@ class Plan(Record):
 
 
 def make_plan(
-    request: Request, machine: Machine, job: Job, env: Mapping[str, str], *, is_reload: bool = False
+    request: Request,
+    machine: Machine,
+    job: Job,
+    env: Mapping[str, str],
+    *,
+    is_reload: bool = False,
+    for_mpi: bool = False,
 ) -> Plan:
     """Decide each variable for this machine.
 
     In a reload, a variable that the user has changed since the load stays the user's.
+
+    Open MPI refuses an inclusion of interfaces beside an exclusion, which a later command line may
+    have. So its variable is set only ``for_mpi``, where we write that line, or in an MPI rank.
     """
     # Starting from the environment as it was before any load makes a second load harmless.
     original = ownership.applied(env, _undo(env))
@@ -111,21 +122,31 @@ def make_plan(
     notices = []
     presets = request.presets_for(machine)
     interface = _interface(machine, job, settled, presets) if presets else None
-    context = Context(machine, settled, job.job_id, interface, request.names)
+    for_mpi |= job.launcher is not None and any(name in env for name in _MPI_RANKS)
+    cache = _kernel_cache(job, env)
+    context = Context(machine, settled, cache, interface, request.names, for_mpi)
     for preset, advice in _advice(presets, context):
         if isinstance(advice, Notice):
             notices.append(advice)
         else:
             variable, value = advice
             reason = f"{variable.reason} ({variable.source})"
-            offer(variable.name, Decision(value, f"preset {preset}", reason, _PRESET_SCOPE))
+            offer(variable.name, Decision(value, f"preset {preset}", reason, PRESET_SCOPE))
     # A line such as `export NCCL_X=1` in a library's file has a key that only contains the name.
     reviewed = {
         name: decision
         for name, decision in given.items()
         if is_fabric_variable(name) or (name in in_files and "NCCL_" in name)
     }
-    return Plan(request, presets, context, decisions, reviewed, notices)
+    return Plan(request, job, presets, context, decisions, reviewed, notices)
+
+
+def _kernel_cache(job: Job, env: Mapping[str, str]) -> str:
+    """Return MIOpen's directory. That of a launch of ours is removed with the launch."""
+    if job.launcher == "dist_run":
+        return miopen_directory(job.job_id, job.launch_id)
+    for_job, inherited = miopen_directory(job.job_id), env.get(MIOPEN_CACHE.name, "")
+    return inherited if inherited.startswith(f"{for_job}-") else for_job
 
 
 def _advice(presets: list[str], context: Context) -> Iterator[tuple[str, Notice | Offer]]:
@@ -140,7 +161,7 @@ def _advice(presets: list[str], context: Context) -> Iterator[tuple[str, Notice 
 def _undo(env: Mapping[str, str]) -> Changes:
     """Return the changes that take an earlier load back."""
     changes: Changes = {}
-    for name in (*ownership.owned(env, _PRESET_SCOPE, _SITE_SCOPE), *_marked_unset(env)):
+    for name in (*ownership.owned(env, PRESET_SCOPE, SITE_SCOPE), *_marked_unset(env)):
         marker, before = MARKER_PREFIX + name, env.get(_BEFORE + name)
         if env[marker] != UNSET or name not in env:  # Otherwise the user has set it since.
             changes[name] = None if before is None else before.partition("=")[2]
@@ -163,7 +184,7 @@ def _site_decisions(
     if not request.files:
         return {}
     if is_reload and not all(map(os.path.isfile, request.files)):  # Only the batch host has one.
-        scopes = dict.fromkeys(ownership.owned(env, _SITE_SCOPE), _SITE_SCOPE)
+        scopes = dict.fromkeys(ownership.owned(env, SITE_SCOPE), SITE_SCOPE)
         scopes |= {name: UNSET for name in _marked_unset(env) if name not in env}
         return {
             name: Decision(env.get(name, ""), "site file", "", scope, original.get(name))
@@ -175,12 +196,12 @@ def _site_decisions(
     loaded = {name: value for name, value in env.items() if name not in original}
     decisions = {}
     for name, entry in read_site_files(request.files, original, loaded).items():
-        scope = UNSET if entry.value is None else _SITE_SCOPE
+        scope = UNSET if entry.value is None else SITE_SCOPE
         decision = Decision(entry.value or "", f"site file {entry.place}", scope=scope)
         if entry.replaces_users and name in original:
             # No load has set the present value, but the user may have added to one that did.
             is_users = name in env and ownership.scope_of(env, name) is None
-            was_loaded = env.get(MARKER_PREFIX + name, "").startswith(f"{_SITE_SCOPE}=")
+            was_loaded = env.get(MARKER_PREFIX + name, "").startswith(f"{SITE_SCOPE}=")
             if is_users and was_loaded and entry.value and is_extended(env[name], entry.value):
                 decision = Decision(env[name], "user", f"kept; it has what {entry.place} adds")
             elif not (is_users and is_reload) and (request.force or entry.value != original[name]):

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from ..job.model import id_for_files
 from ..system import network, settings
 from ..system.gpus import kfd_gpus, stacked_masks
 from ..system.machine import Machine
@@ -30,9 +29,10 @@ class Context(Record):
 
     machine: Machine
     env: Mapping[str, str]  # With the values that the user, the site and the libraries' files set.
-    job_id: str | None
+    kernel_cache: str  # A directory for MIOpen.
     interface: str | None  # The one that reaches the other nodes.
     named: tuple[str, ...]  # The presets that were asked for by name.
+    is_for_mpi: bool  # See `make_plan`.
 
     def nccl_version(self) -> tuple[int, int] | None:
         from . import libraries  # Few nodes need it.
@@ -67,7 +67,7 @@ def control_interface(context: Context) -> Advice:
     else:
         yield variables.NCCL_DATA_INTERFACES, "=" + ",".join(for_data[:_MAX_NCCL_INTERFACES])
     yield variables.GLOO_INTERFACE, context.interface
-    if "OMPI_MCA_btl_tcp_if_exclude" not in context.env:  # Open MPI refuses to have both.
+    if context.is_for_mpi and "OMPI_MCA_btl_tcp_if_exclude" not in context.env:
         yield variables.MPI_INTERFACE, ",".join(dict.fromkeys([context.interface, *for_data]))
 
 
@@ -176,9 +176,8 @@ def _rocm(context: Context) -> Advice:
     yield variables.FINE_GRAIN, "1"
     if _must_keep_scratch(context):
         yield variables.KEEP_SCRATCH, "1"
-    directory = f"/tmp/miopen-{_user_name()}-{id_for_files(context.job_id)}"
-    yield variables.MIOPEN_DATABASE, directory
-    yield variables.MIOPEN_CACHE, directory
+    yield variables.MIOPEN_DATABASE, context.kernel_cache
+    yield variables.MIOPEN_CACHE, context.kernel_cache
     if problem := stacked_masks(context.env):
         yield Notice(problem)
 
@@ -230,15 +229,6 @@ def _libfabric_plugin(context: Context) -> Advice:
 def _device_files(context: Context) -> Advice:
     if names := context.machine.without_device_file:
         yield Notice(f"/dev/infiniband lacks {', '.join(names)}; pass it to the container")
-
-
-def _user_name() -> str:
-    import pwd
-
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
 
 
 def is_true(value: str) -> bool:

@@ -51,11 +51,22 @@ class Request(Record):
 def parse_request(
     arguments: Iterable[str | os.PathLike[str]], env: Mapping[str, str], *, force: bool = False
 ) -> Request:
-    """Sort the arguments into presets and files. Without any, read ``DISTHELPERS_FABRIC``."""
+    """Add the arguments to the site's choice in ``DISTHELPERS_FABRIC``.
+
+    Presets that are named replace the site's presets. Only ``none`` also drops its files.
+    """
     words = [word for argument in check_words("presets", arguments) for word in _split(argument)]
-    where = ""
-    if not words:
-        words, where = _split(env.get(settings.FABRIC, "")), f" in {settings.FABRIC}"
+    names, files = _sort(words, "")
+    if "none" not in names:
+        sites = _split(env.get(settings.FABRIC, ""))
+        unreplaced = [word for word in sites if not names or word not in _NAMES]
+        sites_names, sites_files = _sort(unreplaced, f" in {settings.FABRIC}")
+        names, files = names or sites_names, [it for it in sites_files if it not in files] + files
+    return Request(names, tuple(files), force)
+
+
+def _sort(words: list[str], where: str) -> tuple[tuple[str, ...], list[str]]:
+    """Return the presets and the absolute paths of the files."""
     names = tuple(dict.fromkeys(word for word in words if word in _NAMES))
     files = [word for word in words if word not in _NAMES]
     for path in files:
@@ -65,7 +76,7 @@ def parse_request(
             )
     if len(fabrics := [name for name in names if name in FABRICS]) > 1:
         raise InputError(f"name one fabric{where}, not {' and '.join(fabrics)}")
-    return Request(names, tuple(map(os.path.abspath, files)), force)
+    return names, list(map(os.path.abspath, files))
 
 
 def _split(text: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -138,7 +137,6 @@ class _Reader:
                 )
             if kind == "bare" and value[-1:].isspace() and re.match(r"\w+=", text):
                 raise InputError("put each variable on a line of its own")
-            text = os.fsdecode(text.encode(errors="surrogateescape"))  # Its bytes, in any locale.
             room = _MAX_VALUE - len(value)
             value += _REFERENCE.sub(substitute, text)
 

@@ -1,5 +1,10 @@
 """The fabric's variables: each that a preset can set, with its reason and its source."""
 
+from __future__ import annotations
+
+import os
+
+from ..job.model import id_for_files
 from ..system.record import Record
 
 
@@ -28,6 +33,17 @@ _PREFIXES = (
 def is_fabric_variable(name: str) -> bool:
     """Say whether one of the fabric's libraries reads a variable of this name."""
     return name.startswith(_PREFIXES)
+
+
+def miopen_directory(job_id: str | None, launch_id: str | None = None) -> str:
+    """Return MIOpen's directory for this user's job, or for one launch of ours in it."""
+    import pwd
+
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    return "-".join(filter(None, ["/tmp/miopen", user, id_for_files(job_id), launch_id]))
 
 
 _NCCL = "NCCL user guide, Environment Variables"
@@ -88,3 +104,17 @@ KEEP_SCRATCH = Variable(
 )
 MIOPEN_DATABASE = Variable("MIOPEN_USER_DB_PATH", "node-local, for this user and job", _MIOPEN)
 MIOPEN_CACHE = Variable("MIOPEN_CUSTOM_CACHE_DIR", "node-local, for this user and job", _MIOPEN)
+
+# Their values follow from a host's own devices and libraries, even if the preset was named.
+OF_ONE_HOST = (
+    NCCL_INTERFACE,
+    GLOO_INTERFACE,
+    MPI_INTERFACE,
+    EFA_DEVICE_RDMA,
+    NET_PLUGIN,
+    NCCL_ADAPTERS,
+    UCX_ADAPTERS,
+    GID_INDEX,
+    GID_FAMILY,
+    KEEP_SCRATCH,
+)

@@ -106,6 +106,15 @@ def is_scheduler_task(job: Job) -> bool:
     return job.launcher is not None and job.launcher == scheduler_named(job.scheduler).launcher
 
 
+def is_script_for_others(job: Job, env: Environment) -> bool:
+    """Say whether what this process exports is likely to reach commands on other nodes."""
+    scheduler = find_scheduler(env)
+    if job.launcher:
+        return scheduler.is_terminal_task(job)
+    has_others = job.num_nodes != 1 or job.node_name is None
+    return has_others and job.context != "task" and not scheduler.is_on_every_node
+
+
 def advice_for(job: Job) -> Advice:
     """Return remedies in the words of the job's scheduler."""
     return scheduler_named(job.scheduler).advice

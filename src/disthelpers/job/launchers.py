@@ -301,7 +301,7 @@ def _with_mpi_layout(
     return job
 
 
-def _external(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
+def describe_external(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job:
     env = scheduler.env
     world_size, _ = number(env, "WORLD_SIZE")
     return with_facts(
@@ -319,7 +319,9 @@ def _external(job: Job, _outer: Job, scheduler: Scheduler, hostname: str) -> Job
 # Innermost first: mpirun may start torchrun, but not the reverse.
 LAUNCHERS = (
     Launcher("torchrun", ("TORCHELASTIC_RUN_ID",), ("TORCHELASTIC_",), _torchrun),
-    Launcher("external", ("CROSS_RANK", "LOCAL_SIZE", "RANK"), ("CROSS_",), _external),  # DeepSpeed
+    Launcher(
+        "external", ("CROSS_RANK", "LOCAL_SIZE", "RANK"), ("CROSS_",), describe_external
+    ),  # DeepSpeed
     # It sets Open MPI's variables too.
     Launcher(
         "jsrun", ("JSM_NAMESPACE_RANK",), ("JSM_",), _by_prefix("JSM_NAMESPACE_", "PMIX_NAMESPACE")
@@ -338,5 +340,5 @@ LAUNCHERS = (
     Launcher("flux", ("FLUX_TASK_RANK",), ("FLUX_TASK_",), _flux),
 )
 _EXTERNAL = Launcher(
-    "external", ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), (), _external
+    "external", ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), (), describe_external
 )

@@ -18,12 +18,14 @@ from ..retry import RetryPolicy
 from ..system import arguments, settings
 from ..system.literals import RuntimeName
 from ..system.log import STDERR, STDOUT, report_failure, warn
+from ..system.signals import signal_name
 from .coordinator.agent_group import AgentGroup
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import LaunchContext, launch_context
 from .coordinator.layout import Layout, Placement, plan_layout
 from .coordinator.spec import make_spec
 from .coordinator.stdin import InputFeed, InputSource, parse_stdin, standard_input
+from .coordinator.warnings import jobs_warning
 from .options import (
     DEFAULT_NODE_TIMEOUT,
     AgentOptions,
@@ -36,6 +38,7 @@ from .protocol import InputOptions, Output, OutputOptions, RunOnce
 from .results import EachResult, NodeResult
 
 _RULE = "-" * 15
+_MAY_HAVE_SAVED = "it exited after the job's warning, {}, and may have only saved its work"
 
 
 def dist_each(
@@ -100,7 +103,7 @@ def dist_each(
         max_wait: No pause grows beyond this.
         jitter: Each pause gets a random time of up to this much added.
         retry_on: Retry only these exit statuses.
-        stdin: With ``"all"``, every node gets our standard input. By default none does.
+        stdin: With ``"all"``, every node gets our standard input even if that is a terminal.
         label: Start each line of output with ``[HOST]``.
         fold: Print the output at the end, and equal output only once.
         capture_output: Put each node's output, without labels, into the ``stdout`` and ``stderr``
@@ -216,11 +219,13 @@ class _Runner:
 
         verdict = agents.interruption or agents.lost_output
         self._interruption = verdict.failure if verdict else None
+        if warned := None if verdict else jobs_warning(context, agents.last_warning):
+            self._interruption = Failure(_MAY_HAVE_SAVED.format(signal_name(warned)), 128 + warned)
         late = Failure(f"it did not finish within {self._timeout:g} s", DeadlineError.exit_status)
         exits, lost = {exit.host: exit for exit in agents.exits}, agents.lost
         for host in hosts:
             exit = exits.get(host)
-            if exit and not exit.was_stopped:
+            if exit and not exit.was_stopped and (exit.status or not warned):
                 status, reason = exit.status, f"it {causes.how_it_ended(exit)}"
             else:
                 cause = self._interruption or lost.get(host) or late

@@ -13,8 +13,8 @@ Each agent has a connection of its own. A launch of ranks goes like this::
          | <------------ Started ------------- |
          | <------------- Output ------------- |  only as much as it has credit for
          | -------------- Credit ------------> |  when the output has found room
-         | -------------- Input -------------> |  only with `stdin`, one piece at a time
-         | <----------- InputTaken ----------- |
+         | -------------- Input -------------> |  one piece at a time
+         | <----- InputTaken, InputRead ------ |
          | <------------- Exited ------------- |  once for each rank
          | ------------- Inspect ------------> |  after a time-out, a rank's or ours
          | <----------- Inspected ------------ |  each rank's state and stack
@@ -61,7 +61,8 @@ class RunRanks(Task):
     framework: FrameworkName
     attempt: int
     retries: int
-    watches_for_launchers: bool = False  # Warn if the ranks turn out to start a framework's.
+    watches_for_launchers: bool = False  # In case that the ranks turn out to start a framework's.
+    may_use_lightning: bool = False
 
 
 class RunMpi(Task):
@@ -102,7 +103,8 @@ class Sweep(Task):
 class OutputOptions(Record):
     label: bool = True
     ranks: Sequence[int] | None = None  # Whose output is shown; None for all.
-    log_prefix: str | None = None  # The start of each log file's path.
+    log_dir: str | None = None
+    log_prefix: str = ""  # The start of each log file's name.
     activity_interval: float | None = None  # How often to send `Activity` at most.
     progress: str | None = None  # If set, only lines that match this pattern are activity.
     timestamps: bool = False
@@ -111,6 +113,7 @@ class OutputOptions(Record):
 class InputOptions(Record):
     rank: int | None  # Who gets the coordinator's standard input; None for all.
     is_terminal: bool
+    is_default: bool = False  # Nobody has asked for it, so the input may be the script's own.
 
 
 class Service(Record):
@@ -183,6 +186,7 @@ class LaunchSpec(Message):
     binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
     service: Service | None = None
+    uncounted_hosts: Sequence[str] = ()  # They did not answer, so their GPUs are assumed.
     sealed: str = ""  # Over TCP, the whole spec in encrypted form.
 
     def as_seen_by_service(self, node_rank: int) -> LaunchSpec:
@@ -207,7 +211,7 @@ class LaunchSpec(Message):
             variables={},
             container=None,
             service=self.service and self.service.replace(line="", ready_command=None),
-            output=self.output.replace(log_prefix=None),
+            output=self.output.replace(log_dir=None),
         )
 
     @property
@@ -279,6 +283,10 @@ class Credit(Message):
     """The agent may send this many more bytes of output."""
 
     size: int
+
+
+class Paused(Message):
+    """The user has stopped the coordinator with Ctrl-Z, so its silence means nothing."""
 
 
 class HeartbeatReply(Message):
@@ -356,6 +364,12 @@ class InputTaken(Message):
     """There is room for the next `Input`."""
 
     wants_more: bool  # False once all of them have closed their input.
+
+
+class InputRead(Message):
+    """Some process has read the input up to here."""
+
+    offset: int
 
 
 class Activity(Message):

@@ -170,7 +170,8 @@ def dist_run(
         checkpoint_time: How long the ranks have to save and exit after a warning signal. The
             default is all the job's time if less than an hour is left, and otherwise 60.
         max_requeues: Requeue the job at most this often.
-        stdin: The rank that gets our standard input, or ``"all"``. By default none does.
+        stdin: The rank that gets our standard input, or ``"all"``. By default all get a file or a
+            pipe, or under mpirun rank 0 does, and none gets a terminal.
         quiet: Do not log the line that says what is started.
         label: Start each line of output with ``[HOST:RANK]``.
         timestamps: Start each line, also in ``log_dir``, with its node's local time.
@@ -205,7 +206,7 @@ def dist_run(
     tries = arguments.check_count("retries", retries) + 1
     limits = Limits(timeout, stall_timeout, exit_timeout, checkpoint_time, progress)
     input_options = parse_stdin(stdin)
-    if input_options and mpirun is not None:
+    if stdin is not None and mpirun is not None:
         raise InputError("`stdin` cannot be used with `mpirun`")
     if input_options and input_options.is_terminal:
         limits = _without_time_outs(limits)
@@ -224,14 +225,15 @@ def dist_run(
             activity_interval=_activity_interval(limits),
             progress=limits.progress,
             timestamps=bool(timestamps),
+            log_dir=_absolute("log_dir", log_dir),
         ),
-        log_dir=_absolute("log_dir", log_dir),
         stdin=input_options,
         check=bool(check or shell_checks),
         check_commands=shell_checks,
         quiet=bool(quiet),
         service=parse_service(known, service, service_nodes, ready_command, ready_timeout),
         service_nodes=service_nodes,
+        is_framework_given=named is not None,
     )
     report_path = None if report is None else arguments.check_text("report", report)
     signals = parse_requeue_signals(requeue_on)

@@ -39,14 +39,15 @@ class RunCall(Record):
 
 def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
     """Coordinate the launch, or where each node makes this call, take our part in it."""
+    report_file = None if call.is_dry else _open_report(call.report_path, context, call.plan)
     if not context.scheduler.is_on_every_node:
-        return _coordinate(context, call)
+        return _coordinate(context, call, report_file)
 
     from .peers.head import lead  # Slow to import.
     from .peers.join import plan_joining
 
     plan = call.plan
-    if plan.mpirun or plan.stdin:
+    if plan.mpirun or (plan.stdin and not plan.stdin.is_default):
         raise InputError(
             "`mpirun` and `stdin` cannot be used where each node runs the command, since that "
             "would send commands or input to the others; use `hosts`"
@@ -58,16 +59,18 @@ def carry_out(context: LaunchContext, call: RunCall) -> RunResult:
     if call.is_dry:  # As if all nodes were like this one.
         job, own = with_all_nodes(context.job), joining.own
         nodes = tuple(node.replace(slots=own.slots, gpus=own.gpus) for node in job.nodes)
-        return _coordinate(context.replace(job=job.replace(nodes=nodes)), call)
+        return _coordinate(context.replace(job=job.replace(nodes=nodes)), call, None)
     if context.job.node_rank:
-        return _follow(context, call, joining)
+        return _follow(context, call, joining, report_file)
     with lead(context, joining) as launch:
-        result = launch.result = _coordinate(launch.context, call)
+        result = launch.result = _coordinate(launch.context, call, report_file)
     return result
 
 
-def _coordinate(context: LaunchContext, call: RunCall) -> RunResult:
-    layout = find_layout(context, call.placement, call.plan.command, context.start_timeout)
+def _coordinate(context: LaunchContext, call: RunCall, report_file: ReportFile | None) -> RunResult:
+    layout = find_layout(
+        context, call.placement, call.plan.command, context.start_timeout, may_assume=call.is_dry
+    )
     if call.plan.service:
         from .coordinator.service import place_service  # Most launches have none.
 
@@ -76,12 +79,18 @@ def _coordinate(context: LaunchContext, call: RunCall) -> RunResult:
     plan = review_command(context, call.plan, layout, will_requeue=call.requeue.is_wanted)
     if call.is_dry:
         return _dry_run(context, plan, layout, call.captured)
-    report_file = _open_report(call.report_path, context, plan)
+    if plan.output.log_dir:
+        from .coordinator.log_name import claim_log_name  # Most launches keep no logs.
+
+        first_log = "attempt1.mpirun.log" if plan.mpirun else "attempt1.rank0.log"
+        plan = plan.replace(log_name=claim_log_name(context, plan.output.log_dir, first_log))
     result = _run(context, plan, layout, call.requeue, report_file, call.captured)
     return _conclude(context, result, call.requeue, report_file)
 
 
-def _follow(context: LaunchContext, call: RunCall, joining: Joining) -> RunResult:
+def _follow(
+    context: LaunchContext, call: RunCall, joining: Joining, report_file: ReportFile | None
+) -> RunResult:
     from ..doctor.before_launch import check_spec  # Slow to import.
     from .peers.follower import Follower
 
@@ -93,9 +102,10 @@ def _follow(context: LaunchContext, call: RunCall, joining: Joining) -> RunResul
         attempt = theirs.task.attempt if isinstance(theirs.task, RunRanks) else 1
         return plan.spec(context, nowhere, int(attempt))
 
-    report_file = _open_report(call.report_path, context, plan)
-    follower = Follower(context, joining, make_spec, call.captured.add if call.captured else None)
-    result = run_result_from_json(follower.follow(plan.retry.longest_pause))
+    on_output = call.captured.add if call.captured else None
+    with standard_input(plan.stdin, plan.retry.tries) as source:
+        follower = Follower(context, joining, make_spec, on_output, source)
+        result = run_result_from_json(follower.follow(plan.retry.longest_pause))
     if result.failure:
         summary.print_failure(result.failure)
     if report_file:

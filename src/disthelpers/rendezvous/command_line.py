@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
+from ..system.files import read_text
 from ..system.record import Record
 
 _PYTHON = r"python[\d.]*t?"
@@ -21,7 +23,8 @@ _ALSO_A_NAME = "deepspeed"  # Of a package, and of many a directory and environm
 _PYTHON_OPTIONS_WITH_VALUE = ("-X", "-W")
 _TO_RUN = r".*\.py|-m|--module|--no[-_]python"  # What a launcher is given to run.
 # A script that reads these expects to run once for each rank.
-_KNOWS_ITS_RANK = r"\$\{?\w*LOCAL_?(RANK|ID)"
+_KNOWS_ITS_RANK = r"\$\{?\w*LOCAL_?(RANK|ID)|-[nzv] +\"?\$?\{?(RANK|WORLD_SIZE)\b"
+_TEST = ("[", "[[", "test")
 _TOKEN = r"""(?xs) \\\n | [^\S\n]+ | \#[^\n]* | (?P<end>[;&|()\n])
     | (?P<word>(?:'[^']*' | "(?:\\.|[^"\\])*" | \\[^\n] | [^\s;&|()'"\\])+) | ."""
 _HERE_DOCUMENT = r"""(?s)(?<!<)<<-? *['"]?(\w+)['"]?([^\n]*\n)(.*?\n)??\t*\1(?=\n|$)"""
@@ -41,6 +44,15 @@ class Call(Record):
     offset: int | None = None
     script: str | None = None
 
+    def option(self, name: str) -> str | None:
+        """Return the value of one of the launcher's own long options, or "" if it has none."""
+        own = list(takewhile(lambda word: not re.fullmatch(_TO_RUN, word), self.arguments))
+        for word, following in zip(own, [*own[1:], ""]):
+            option, has_value, value = word.partition("=")
+            if option.startswith("--") and option[2:].replace("-", "_") == name:
+                return value if has_value else following
+        return None
+
     def has_option(self, *names: str) -> bool:
         """Say whether the call has one of these long options, with dashes or with underscores."""
         given = (word[2:].partition("=")[0] for word in self.arguments if word.startswith("--"))
@@ -50,9 +62,14 @@ class Call(Record):
 class CommandSearch:
     """Looks for launchers, each given as the words that start it, such as ``accelerate launch``."""
 
-    def __init__(self, launchers: Sequence[str], directory: str | None) -> None:
-        """Scripts are read relative to ``directory``, and without one not at all."""
-        self._launchers, self._directory = launchers, directory
+    def __init__(
+        self, launchers: Sequence[str], directory: str | None, doubt: str = _KNOWS_ITS_RANK
+    ) -> None:
+        """Scripts are read relative to ``directory``, and without one not at all.
+
+        No call is sure in shell code that has the pattern ``doubt`` in it.
+        """
+        self._launchers, self._directory, self._doubt = launchers, directory, doubt
         self._read: set[str] = set()
 
     def find(self, words: Sequence[str], depth: int = 0) -> Call | None:
@@ -123,19 +140,27 @@ class CommandSearch:
         return found and found.replace(index=None, offset=None, script=found.script or words[index])
 
     def _in_text(self, text: str, depth: int) -> Iterator[Call]:
-        conditions, knows_its_rank = 0, re.search(_KNOWS_ITS_RANK, text)
-        for words, ends in _simple_commands(text):
+        conditions, knows_its_rank = 0, re.search(self._doubt, text)
+        commands = list(_simple_commands(text))
+        for (words, ends), (before, _) in zip(commands, [([""], []), *commands]):
             conditions += (words[0] in ("if", "case")) - (words[0] in ("fi", "esac"))
             if call := self.find(words, depth):
                 is_plain = call.index is not None and call.offset is None
+                # As in `[ -n "$X" ] || exec torchrun a.py; python a.py`.
+                is_one_way = before[0] in _TEST and _is_also_run_by_python(call, text)
                 yield call.replace(
-                    is_sure=call.is_sure and conditions <= 0 and not knows_its_rank,
+                    is_sure=call.is_sure and conditions <= 0 and not (knows_its_rank or is_one_way),
                     offset=ends[call.index] if is_plain and call.index is not None else None,
                 )
             # A variable may hold the line, as in LAUNCH="torchrun --nnodes 2".
             for value in (word.partition("=")[2] for word in words if re.match(r"\w+=.* ", word)):
                 if call := self._launcher_at(value.split(), 0, is_run=True):
                     yield call.replace(is_sure=False, index=None)
+
+
+def _is_also_run_by_python(call: Call, text: str) -> bool:
+    scripts = (re.escape(word) for word in call.arguments if word.endswith(".py"))
+    return any(re.search(rf"\b{_PYTHON}( +-\w+)* +{script}", text) for script in scripts)
 
 
 def _best(calls: Iterable[Call | None]) -> Call | None:
@@ -161,10 +186,14 @@ def _is_run_by_wrapper(words: Sequence[str], index: int, arguments: Sequence[str
 
 def runs_python(words: Sequence[str], directory: str) -> bool:
     """Say whether the command, or a script that it names, plainly starts a Python program."""
+    return bool(re.search(rf"(^|[\s/]){_PYTHON}(\s|$)|\.py\b", code_of(words, directory)))
+
+
+def code_of(words: Sequence[str], directory: str) -> str:
+    """Return the command's words and the shell scripts that it names, without their comments."""
     search = CommandSearch((), directory)
     scripts = (search.script_of(words, index) or "" for index in range(len(words)))
-    code = re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*words, *scripts]))
-    return bool(re.search(rf"(^|[\s/]){_PYTHON}(\s|$)|\.py\b", code))
+    return re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*words, *scripts]))
 
 
 def interpreted_script(words: Sequence[str]) -> list[str]:
@@ -180,11 +209,7 @@ def interpreted_script(words: Sequence[str]) -> list[str]:
 
 def read_start(path: str) -> str:
     """Return the beginning of a file, or nothing if it cannot be read."""
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read(_MAX_SCRIPT_BYTES))
-    except (OSError, ValueError):
-        return ""
+    return read_text(path, _MAX_SCRIPT_BYTES)
 
 
 def _after_python_options(words: Sequence[str], index: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -11,6 +12,9 @@ from .frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS, find_launcher
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..system.literals import FrameworkName
+    from .command_line import Call
+
+_LOOPBACK = r"(localhost|127\.[0-9.]+|\[::1\])(:.*)?"
 
 
 def script_to_run(command: Sequence[str]) -> list[str]:
@@ -37,6 +41,27 @@ def misplaced_launcher(name: FrameworkName, ranks_on_node: int, ranks: int) -> s
     else:
         return None
     return f"{name} once for each rank, {harm}; for one on each node, use --for {name}"
+
+
+def keeps_to_one_node(name: FrameworkName, call: Call, nodes: int) -> str | None:
+    """Say which of torchrun's options would keep it from joining that many nodes, if one does."""
+    if name != "torchrun" or nodes < 2:
+        return None
+    wrong = ["--standalone"] if call.option("standalone") is not None else []
+    patterns = {
+        "rdzv_endpoint": _LOOPBACK,
+        "master_addr": _LOOPBACK,
+        "nnodes": rf"(?!{nodes}$)[0-9]+",
+    }
+    for option, pattern in patterns.items():
+        if re.fullmatch(pattern, value := call.option(option) or ""):
+            wrong.append(f"--{option}={value}")
+    if not wrong:
+        return None
+    return (
+        f"with {' '.join(wrong)}, torchrun cannot join the {nodes} nodes; leave that out, as in "
+        "`dist_run -- torchrun train.py`, or for a separate copy on each node use dist_each"
+    )
 
 
 def choose_framework(

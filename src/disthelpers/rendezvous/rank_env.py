@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from ..errors import InputError
 from ..job import Job
 from ..job.addresses import address_in_job
+from ..job.discovery import is_script_for_others
 from ..job.schedulers import Scheduler, TaskLayout
 from ..system import network, ownership, settings
 from ..system.arguments import check_choice
@@ -33,16 +34,19 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _THREADS = "OMP_NUM_THREADS"
 
 
-def node_variables(job: Job, env: Mapping[str, str], *, has_been_warned: bool) -> Changes:
+def node_variables(
+    job: Job, env: Mapping[str, str], *, has_been_warned: bool, for_mpi: bool = False
+) -> Changes:
     """Return the fabric's variables, if a fabric was loaded, and the interface for Gloo.
 
     With ``has_been_warned``, the job's script has already shown what concerns all nodes alike.
+    ``for_mpi`` is as in `make_plan`.
     """
     changes: Changes = {}
     if job.launcher and env.get(settings.LOADED_FABRIC):
         from ..fabric import load  # Slow to import, and not everyone uses it.
 
-        plan = load.replan_fabric(job, env)
+        plan = load.replan_fabric(job, env, for_mpi=for_mpi)
         if has_been_warned:
             load.warn_about_node(plan, job)
         else:
@@ -68,6 +72,11 @@ def _gloo_interface(job: Job, env: Mapping[str, str]) -> Changes:
         gloos_choice = next((ip for ip in named if ip in own or network.is_loopback(ip)), None)
         best = address_in_job(job, env, local)
         interface = best.interface if best and best.ip != gloos_choice else None
+        is_detected = interface and interface != env.get(settings.INTERFACE)
+        if is_detected and not job.launcher and is_script_for_others(job, env):
+            from ..fabric.all_nodes import common_interface  # Slow to import.
+
+            interface = common_interface(env)
     if not interface:
         return ownership.release(env, _GLOO_INTERFACE)
     return ownership.claim(_GLOO_INTERFACE, interface, "gloo")

@@ -10,20 +10,17 @@ import os
 import re
 import select
 import stat
-import sys
-import termios
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..errors import DistHelpersError
 from ..system.files import nameless_file
 from ..system.signals import start_thread
-from ..system.streams import peek
+from ..system.streams import discard, peek, shrink_pipe, unread
 
 STDIN = 0
 MOST_KEPT = 2**30  # A copy of a longer stream could fill the disk that the command needs.
 _PIECE = 2**16
-_F_SETPIPE_SZ = 1031  # Python 3.9 has no name for it.
 
 
 def inputs_of(command: Sequence[str]) -> list[FileInput | StreamInput]:
@@ -93,8 +90,7 @@ class StreamInput:
     def for_one_try(self) -> Iterator[int]:
         """Yield the descriptor that the try is to read."""
         reader, writer = os.pipe()
-        # Such a pipe holds one piece, so it is writable just when the command has read all.
-        fcntl.fcntl(writer, _F_SETPIPE_SZ, 1)
+        shrink_pipe(writer)
         os.set_blocking(writer, False)
         stop, ask_to_stop = os.pipe()
         feeder = start_thread(lambda: self._feed(writer, stop))
@@ -133,7 +129,7 @@ class StreamInput:
         """Remove from the stream what the command has read, and keep it for the next try."""
         if not piece:
             return
-        os.read(self.descriptor, min(len(piece), _unread(self.descriptor)))
+        discard(self.descriptor, len(piece))
         self._taken += len(piece)
         if self._taken > MOST_KEPT:
             self.why_not_repeatable = "it has read more than 1 GiB from a pipe; give it a file"
@@ -153,7 +149,7 @@ def _hand_over(piece: bytes, writer: int, stop: int) -> int:
     written = 0
     while _wait_for(writer, select.POLLOUT, stop) and written < len(piece):
         written += os.write(writer, memoryview(piece)[written:])
-    return written - _unread(writer)
+    return written - unread(writer)
 
 
 def _wait_for(descriptor: int, event: int, stop: int) -> bool:
@@ -162,7 +158,3 @@ def _wait_for(descriptor: int, event: int, stop: int) -> bool:
     poller.register(descriptor, event)
     poller.register(stop, select.POLLIN)
     return stop not in dict(poller.poll())
-
-
-def _unread(descriptor: int) -> int:
-    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -11,11 +11,6 @@ import signal
 from ..system import procfs
 
 
-def has_terminal() -> bool:
-    """Say whether this process has a controlling terminal."""
-    return procfs.stat_fields(os.getpid())[4:5] not in ([], ["0"])
-
-
 class GroupSignals:
     """Tells whether a signal was sent to our whole process group.
 

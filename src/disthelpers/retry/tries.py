@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
 from ..errors import DeadlineError
 from ..system import settings
@@ -14,9 +16,10 @@ from ..system.clock import countdown
 from ..system.log import STDERR, report, warn
 from ..system.processes import ProcessTree, ask_to_stop, signal_trees, stop_trees
 from ..system.signals import STOP_SIGNALS, SignalInbox, start_thread
+from ..system.terminal import has_terminal
 from .input import STDIN, FileInput, StreamInput
 from .srun import SrunMessages, runs_srun
-from .terminal import GroupSignals, has_terminal
+from .terminal import GroupSignals
 
 
 class Tries:
@@ -72,7 +75,14 @@ class Tries:
 
         def spawn(env: Mapping[str, str]) -> int:
             nonlocal process
-            process = self._start(env, streams, is_in_our_group=group is not None)
+            start = partial(_start, env, self._directory, streams, is_in_our_group=bool(group))
+            try:
+                process = start(self._command)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                # A shell runs a script without a #! line, and so must we.
+                process = start([_shell(), "-c", '"$0" "$@"', *self._command])
             return process.pid
 
         tree = ProcessTree(self._command, env, spawn)
@@ -101,26 +111,36 @@ class Tries:
             waiter.join(1)
         return 128 + signal.SIGKILL if tree.status is None else tree.status
 
-    def _start(
-        self, env: Mapping[str, str], streams: Mapping[int, int], *, is_in_our_group: bool
-    ) -> subprocess.Popen[bytes]:
-        """Start the command, with each of these descriptors replaced by ours."""
-        others = {target: ours for target, ours in streams.items() if target not in (STDIN, STDERR)}
 
-        def replace_others() -> None:
-            for target, ours in others.items():
-                os.dup2(ours, target)
+def _start(
+    env: Mapping[str, str],
+    directory: str | None,
+    streams: Mapping[int, int],
+    command: Sequence[str],
+    *,
+    is_in_our_group: bool,
+) -> subprocess.Popen[bytes]:
+    """Start the command, with each of these descriptors replaced by ours."""
+    others = {target: ours for target, ours in streams.items() if target not in (STDIN, STDERR)}
 
-        return subprocess.Popen(
-            self._command,
-            env=env,
-            cwd=self._directory,
-            stdin=streams.get(STDIN),
-            stderr=streams.get(STDERR),
-            preexec_fn=replace_others if others else None,
-            start_new_session=not is_in_our_group,
-            close_fds=False,  # The caller may have passed descriptors down.
-        )
+    def replace_others() -> None:
+        for target, ours in others.items():
+            os.dup2(ours, target)
+
+    return subprocess.Popen(
+        command,
+        env=env,
+        cwd=directory,
+        stdin=streams.get(STDIN),
+        stderr=streams.get(STDERR),
+        preexec_fn=replace_others if others else None,
+        start_new_session=not is_in_our_group,
+        close_fds=False,  # The caller may have passed descriptors down.
+    )
+
+
+def _shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
 def _pass_on(number: int, tree: ProcessTree, group: GroupSignals | None) -> None:

@@ -8,6 +8,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ..errors import DistHelpersError, InputError
 
@@ -16,10 +17,28 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
 _MAX_BYTES = 64 * 2**20
+_PIECE = 2**16
+
+
+def read_text(path: str, limit: int = _MAX_BYTES) -> str:
+    """Return the start of a file, or nothing if it cannot be read.
+
+    `os.fsencode` gives the same bytes back, as do the environment and a command line.
+    """
+    try:  # Without blocking, as a copied tree may hold a pipe.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (OSError, ValueError):
+        return ""
+    content = b""
+    with suppress(OSError):
+        while piece := os.read(descriptor, min(limit - len(content), max(len(content), _PIECE))):
+            content += piece
+    os.close(descriptor)
+    return os.fsdecode(content)
 
 
 def read_lines(path: str) -> Iterator[str]:
-    """Yield the lines of a file, as `read_stream` does."""
+    """Yield the lines of a file that the user has named, as `read_stream` does."""
     try:
         with open(path, "rb") as file:
             return read_stream(file, path)
@@ -28,19 +47,18 @@ def read_lines(path: str) -> Iterator[str]:
 
 
 def read_stream(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Read UTF-8 or UTF-16, with or without a byte order mark, and yield it line by line.
+    """Yield the lines of text as editors save it: with byte order marks, or as UTF-16.
 
-    A line ends at LF, CRLF or CR. More than 64 MiB are refused.
+    A line ends at LF, CRLF or CR, and is decoded as in `read_text`. More than 64 MiB are refused.
     """
     content = stream.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
         raise InputError(f"cannot read {name}: it is larger than {_MAX_BYTES >> 20} MiB")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        lines = io.TextIOWrapper(io.BytesIO(content), "utf-16", "replace")
-    else:
-        lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", "surrogateescape")
+        content = content.decode("utf-16", "replace").encode()
     # Files that were joined have marks in the middle.
-    return (line.lstrip("\ufeff").removesuffix("\n") for line in lines)
+    lines = io.StringIO(os.fsdecode(content.replace(codecs.BOM_UTF8, b"")), newline=None)
+    return (line.removesuffix("\n") for line in lines)
 
 
 def nameless_file() -> int:
@@ -61,8 +79,8 @@ def write_atomically(path: str, content: str) -> None:
     """Replace the file, so that a reader sees either the old content or the new."""
     try:
         if is_stream(path):
-            with open(path, "a", encoding="utf-8") as file:
-                file.write(content)
+            with open(path, "ab") as file:
+                file.write(os.fsencode(content))
         else:
             _replace(os.path.realpath(path), content)
     except OSError as error:
@@ -73,10 +91,10 @@ def _replace(path: str, content: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.join(os.path.dirname(path), f".disthelpers-{os.urandom(8).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "xb") as file:
             if os.path.exists(path):
                 os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
-            file.write(content)
+            file.write(os.fsencode(content))
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)

@@ -42,4 +42,5 @@ Outcome = Literal[
     "output-failed",
     "check-failed",
     "dry-run",
+    "unfinished",
 ]

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Set
 
+from .files import read_text
 from .record import Record
 
 
 def read(pid: int, entry: str) -> str:
     """Return the content of ``/proc/PID/ENTRY``."""
-    try:
-        with open(f"/proc/{pid}/{entry}", "rb", buffering=0) as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""
+    return read_text(f"/proc/{pid}/{entry}")
 
 
 def command_line(pid: int) -> list[str]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self, dataclass_transform
 else:
+    Any = Self = object  # For `typing.get_type_hints`.
 
     def dataclass_transform(**_):
         return lambda cls: cls
@@ -52,7 +53,7 @@ class Record:
         fields.update(zip(self._fields, values))
         for name in list(self._fields)[len(values) :]:
             if name in named or name in self._defaults:
-                fields[name] = named.pop(name) if name in named else self._defaults[name]
+                fields[name] = named.pop(name) if name in named else _own(self._defaults[name])
         if named or not len(values) <= len(fields) == len(self._fields):
             raise TypeError(f"{type(self).__name__} takes the fields {', '.join(self._fields)}")
         self.__post_init__()
@@ -87,6 +88,11 @@ class Record:
         raise FrozenInstanceError(f"cannot change {name!r}; use replace()")
 
     __delattr__ = __setattr__
+
+
+def _own(default: object) -> object:
+    """Return a default, or a copy of one that could be changed."""
+    return default.copy() if isinstance(default, (dict, list, set)) else default
 
 
 @cache

@@ -5,19 +5,14 @@ from __future__ import annotations
 import os
 import re
 
+from .files import read_text
+
 _PCI_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 
 
 def read(path: str, limit: int = 65536) -> str:
     """Return the start of a file, without the white space around it."""
-    try:  # Without blocking, as a copied tree may hold a pipe.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.read(descriptor, limit).decode("ascii", "replace").strip()
-        finally:
-            os.close(descriptor)
-    except (OSError, ValueError):
-        return ""
+    return read_text(path, limit).strip()
 
 
 def listing(directory: str) -> list[str]:

@@ -99,6 +99,10 @@ class Scheduler:
         """
         raise NotImplementedError
 
+    def without_assumptions(self, job: Job) -> Job:
+        """Return the job without the counts that `describe` has taken from this node for others."""
+        return job
+
     def whole_job_environment(self) -> Environment:
         """In a task, return an environment that describes the job and not the task."""
         return self.env
@@ -223,8 +227,12 @@ class Scheduler:
         """Return how often this job has been requeued."""
         return 0
 
-    def announces_its_end(self) -> bool:
-        """Say whether the job is known to have asked for a warning signal."""
+    def warning_signal(self) -> int | None:
+        """Return the signal that the job is known to have asked for, to announce its end."""
+        return None
+
+    def warns_script_alone(self) -> bool:
+        """Say whether that signal goes to the job's script, and not to its tasks."""
         return False
 
     def missed_warning(self) -> int | None:

@@ -9,6 +9,7 @@ from ...errors import DistHelpersError
 from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, optional_number
+from . import restarts
 from .base import Advice, Standing
 from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
 
@@ -75,9 +76,11 @@ class GridEngine(ListedScheduler):
         return Standing(float("inf"), ends_soon=True)  # Only `qsub -notify` sends a warning.
 
     def restart_count(self) -> int:
-        return int(self.env.get("RESTARTED", "0") != "0")
+        is_restarted = self.env.get("RESTARTED", "0") != "0"
+        return restarts.restart_count(self.identify(), self.env, is_restarted=is_restarted)
 
     def requeue(self, job: Job) -> None:
+        restarts.save_restart_count(job, self.env, self.restart_count() + 1)
         # Exiting with 99 does not do it once the job has reached its time limit.
         answer = ask(["qmod", "-rj", str(job.job_id)], _SECONDS_TO_REQUEUE)
         if "Pushed rescheduling" not in answer:  # It exits with 0 either way.

@@ -61,6 +61,16 @@ class ListedScheduler(Scheduler):
             world_size=(sum(known) if len(known) == len(nodes) else None, slots.source),
         )
 
+    def without_assumptions(self, job: Job) -> Job:
+        if self.listing.gpus:
+            return job
+        unknown = self.choose_slots(Counts([None] * len(job.nodes), "")).values
+        nodes = (
+            node if node.name == job.node_name else Node(node.name, slots, None)
+            for node, slots in zip(job.nodes, unknown)
+        )
+        return job.replace(nodes=tuple(nodes))
+
     def name_of(self, hostname: str) -> str | None:
         """Return the listing's name for the host that we run on."""
         return name_among(self.listing.hosts, hostname)

@@ -7,6 +7,7 @@ import re
 from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, bad_variable, first_set
+from . import restarts
 from .base import Advice, Standing
 from .listed import ListedScheduler, Listing, add_up, checked_id
 
@@ -63,9 +64,11 @@ class Lsf(ListedScheduler):
         return Standing(float("inf"), ends_soon=True)  # Only `bsub -wa` sends a warning.
 
     def restart_count(self) -> int:
-        return int(self.env.get("LSB_RESTART") == "Y")
+        is_restarted = self.env.get("LSB_RESTART") == "Y"
+        return restarts.restart_count(self.identify(), self.env, is_restarted=is_restarted)
 
     def requeue(self, job: Job) -> None:
+        restarts.save_restart_count(job, self.env, self.restart_count() + 1)
         ask(["brequeue", str(job.job_id)], _SECONDS_TO_REQUEUE)
 
     def _is_launch_node(self, host: str) -> bool:

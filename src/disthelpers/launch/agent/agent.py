@@ -62,6 +62,7 @@ class Agent:
         self.relay = SignalRelay(self.children)
         self.readers: dict[int, Callable[[], None]] = {}  # For a task's own descriptors.
         self.writers: dict[int, Callable[[], None]] = {}
+        self.on_exit: Callable[[Child], None] = lambda _child: None
         self.clean_up = ExitStack()  # It is closed once all processes have ended.
         # A container's own limit is not our control group's, so only its runtime can tell.
         self.has_container_run_out_of_memory: Callable[[], bool] = lambda: False
@@ -251,6 +252,7 @@ class Agent:
         for child in self.children:
             if not child.reap():
                 continue
+            self.on_exit(child)
             for lines in child.read_backlog():
                 self.output.pass_on(child, lines)
             if process := child.options.process:

@@ -16,6 +16,7 @@ from ...diagnosis.clues import ClueFinder
 from ...diagnosis.evidence import RankState
 from ...system import activity, procfs
 from ...system.clock import countdown
+from ...system.dependencies import pip_install
 from ...system.log import warn
 from ...system.processes import TREE_VARIABLE
 from ...system.signals import start_thread
@@ -30,7 +31,6 @@ PassOn = Callable[[Child, Lines], None]
 
 _WATCH_SECONDS = 0.4
 _DUMP_SECONDS = 2
-_NO_PY_SPY = "py-spy was not found; `pip install 'disthelpers[stacks]'` brings it"
 
 
 def look_at(
@@ -38,7 +38,8 @@ def look_at(
 ) -> tuple[list[RankState], dict[int, py_spy.Recording]]:
     """Return the ranks' states, and by rank what py-spy has seen of them."""
     pythons = [rank.pid for rank in ranks if rank.is_python and stacks]
-    recordings = dict.fromkeys(pythons, py_spy.Recording(problem=_NO_PY_SPY))
+    missing = f"py-spy was not found; `{pip_install('py-spy')}` brings it"
+    recordings = dict.fromkeys(pythons, py_spy.Recording(problem=missing))
     activities: dict[int, activity.Activity] = {}
     pids = [rank.pid for rank in ranks]
     watcher = start_thread(lambda: activities.update(activity.watch(pids, _WATCH_SECONDS)))

@@ -27,6 +27,7 @@ from ..protocol import (
     LaunchSpec,
     Message,
     Output,
+    Paused,
     PeerFacts,
 )
 
@@ -106,7 +107,7 @@ class CoordinatorLink:
         self.host = host
         self.credit = 0  # How many more bytes of output may be sent. It can go below 0.
         self._dialer = dialer
-        self._has_given_up = False
+        self._has_given_up = self._is_paused = False
         self._unanswered = 0  # Heartbeats since the last reply. Time would also count a suspension.
         self._clock_offsets: deque[float] = deque([-FOREVER], maxlen=4)
         if end:
@@ -145,8 +146,10 @@ class CoordinatorLink:
             if isinstance(message, Credit):
                 self.credit += message.size
             elif isinstance(message, HeartbeatReply):
-                self._unanswered = 0
+                self._unanswered, self._is_paused = 0, False
                 self._clock_offsets.append(message.time - time.monotonic())
+            elif isinstance(message, Paused):
+                self._is_paused = True
             elif isinstance(message, LaunchSpec) and self._dialer:
                 orders.append(self._dialer.unseal(message))
             else:
@@ -164,7 +167,8 @@ class CoordinatorLink:
                 seconds_left = countdown(interval)
                 if self.is_lost:
                     break
-                if not self._has_unread():  # The main thread may be too busy to read the replies.
+                # The main thread may be too busy to read the replies.
+                if not self._has_unread() and not self._is_paused:
                     self._unanswered += 1
                 self.send(Heartbeat())
                 if self._unanswered > _UNANSWERED_BEFORE_CHECK_IN:

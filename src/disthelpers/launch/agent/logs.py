@@ -28,7 +28,7 @@ class LogFiles:
         return self._writer.is_full and self._writer.seconds_blocked < _BLOCKED_SECONDS
 
     def open(self, path: str) -> int | None:
-        """Open a log for appending, so that a requeued job keeps its earlier output."""
+        """Open a log for appending, since the coordinator may have made it."""
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)

@@ -7,6 +7,7 @@ request to the head's agent, and the agent of the node in question starts MPI's 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ...containers.variables import launch_names
@@ -26,6 +27,7 @@ from .node import (
     bind_ranks,
     claim_gpus,
     describe_node,
+    pass_input,
     prepare_node,
     shared_environment,
 )
@@ -47,6 +49,8 @@ read -r _ || :
 """
 # mpirun would split the user's command at ":", and the daemons' shells would expand it.
 _RANK_COMMAND = ("sh", "-c", '. "$DISTHELPERS_RANK_SCRIPT"')
+# With these words, the user may choose Open MPI's interfaces. It refuses a second choice.
+_INTERFACES = r"btl_tcp_if_|mca_base_param_file|(^| )--?(am|tune)\b"
 # Containers often run as root, which Open MPI refuses by default.
 _ALLOW_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
@@ -66,6 +70,9 @@ class _MpiNode:
         self._node = describe_node(spec, agent.host)
         self._workspace = NodeWorkspace(agent, spec, self._node.env)
         self._env = dict(self._node.env)
+        self._users_choices = " ".join(
+            [*task.mpirun, *(spec.container.variables if spec.container else ())]
+        )
         self._started: list[Child] = []
         self._daemons: list[Child] = []  # Those of them that mpirun has asked for.
         self._remote_shells: dict[str, int] = {}  # By host, the pipe that keeps each alive.
@@ -84,20 +91,26 @@ class _MpiNode:
             return
         with agent.starting():
             start = await_start(agent, node)
-            self._env = shared_environment(node, start, node.own.slots or 1)
-            claim_gpus(agent, self._spec, node, node.own.slots or 1)
-            shares = bind_ranks(self._spec, node, node.own.slots or 1)
+            ranks, for_mpi = node.own.slots or 1, not re.search(_INTERFACES, self._users_choices)
+            mask = claim_gpus(agent, self._spec, node, ranks)
+            node = node.replace(env={**node.env, **mask})
+            self._env = shared_environment(node, start, ranks, for_mpi=for_mpi)
+            shares = bind_ranks(self._spec, node, ranks)
         if self._spec.container:
             self._env |= _ALLOW_ROOT
         # We signal the ranks ourselves, since mpirun would give them only one second to stop.
         agent.relay.signal_ranks = self._signal_ranks
         bindings = [(it.cpus, rank_env.thread_count(self._env, it.threads)) for it in shares]
-        self._env["DISTHELPERS_RANK_SCRIPT"] = self._workspace.save(
-            "rank", self._rank_script(bindings)
-        )
+        line, pipe = ":", None
+        if is_head and self._spec.stdin:  # mpirun would take all input, also the script's own.
+            line, pipe = self._workspace.make_input("input")
+        script = self._rank_script(bindings, line)
+        self._env["DISTHELPERS_RANK_SCRIPT"] = self._workspace.save("rank", script)
         agent.handle(StartDaemon, self._start_daemon)  # mpirun may take its own host for remote.
         if flavour:
             self._start_mpirun(flavour, start.head.address)
+            self._started[-1].input = pipe
+            pass_input(agent)
         try:
             agent.wait(lambda: _have_exited(self._daemons or self._started))
             if self._daemons:
@@ -215,17 +228,16 @@ class _MpiNode:
         process = Process(f"rank {rank}", rank, mpirun_seconds=seconds)
         self._agent.report_exit(process, status)
 
-    def _rank_script(self, bindings: Sequence[RankBinding]) -> str:
+    def _rank_script(self, bindings: Sequence[RankBinding], for_rank_0: str) -> str:
         """Return the script that gives a rank its variables and becomes the user's command.
 
         It restores what we hid from mpirun, and what mpirun replaces with the head's values.
         """
         job, scheduler, container = self._node.job, self._node.scheduler, self._spec.container
-        users_choices = " ".join([*self._task.mpirun, *(container.variables if container else ())])
 
         def is_restored(name: str) -> bool:
             if name.startswith("OMPI_MCA_") and ownership.scope_of(self._env, name):
-                return name.removeprefix("OMPI_MCA_") not in users_choices
+                return name.removeprefix("OMPI_MCA_") not in self._users_choices
             return name.startswith(scheduler.variable_prefixes)
 
         names = launch_names(self._env, with_masks=False) if container else self._env
@@ -238,4 +250,4 @@ class _MpiNode:
         dropped = [f"{name}={self._env[name]}" for name in names if not name.isidentifier()]
         if dropped and "=" not in command[0]:
             command = ["env", "--", *dropped, *command]
-        return rank_script(command, values, aliases, self._rank_tag, events, bindings)
+        return rank_script(command, values, aliases, self._rank_tag, events, bindings, for_rank_0)

@@ -15,7 +15,7 @@ from ...rendezvous import rank_env
 from ...rendezvous.head import own_endpoint
 from ...rendezvous.head_variables import head_variables
 from ...system import limits, ownership, settings
-from ...system.gpus import local_gpus, mask_entries, narrowest_mask
+from ...system.gpus import installed_gpus, local_gpus, mask_entries, narrowest_mask
 from ...system.log import warn
 from ...system.record import Record
 from ..protocol import Counted, CountGpus, LaunchSpec, Ready, Start
@@ -76,8 +76,14 @@ def describe_node(spec: LaunchSpec, host: str, *, one_process: bool = False) -> 
 
 def count_gpus(agent: Agent, spec: LaunchSpec, _task: CountGpus) -> None:
     """Tell the coordinator how many GPUs the ranks would see here."""
-    agent.send(Counted(local_gpus(_commands_environment(spec, describe_node(spec, agent.host)))[0]))
+    agent.send(Counted(_count_gpus(spec, describe_node(spec, agent.host))))
     agent.wait(lambda: False)
+
+
+def _count_gpus(spec: LaunchSpec, node: NodeContext) -> int:
+    env = _commands_environment(spec, node)
+    granted, _ = find_scheduler(env).own_gpus()
+    return local_gpus(env)[0] if granted is None else granted
 
 
 def all_slots(spec: LaunchSpec) -> dict[str, int]:
@@ -89,6 +95,10 @@ def all_slots(spec: LaunchSpec) -> dict[str, int]:
 
 def prepare_node(spec: LaunchSpec, node: NodeContext) -> None:
     """Give this process the limits and the directory that its children are to inherit."""
+    if node.own.name in spec.uncounted_hosts and _count_gpus(spec, node) != node.own.gpus:
+        raise DistHelpersError(
+            f"it did not answer when asked for its GPUs, and has not the {node.own.gpus} assumed"
+        )
     # A scheduler hands down the submitting host's soft limit, which is too low for RDMA.
     limits.allow_locked_memory()
     limits.allow_descriptors(_DESCRIPTORS_PER_RANK * (node.own.slots or 1))
@@ -113,28 +123,47 @@ def _presets(env: Mapping[str, str]) -> list[str]:
     return Request.decoded(env.get(settings.LOADED_FABRIC, "none")).presets_for(read_machine())
 
 
-def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) -> None:
-    """Mark the GPUs that the ranks will take, and warn if another launch of this job has one.
+def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) -> dict[str, str]:
+    """Mark GPUs that no other launch of this job has, and return a mask that lists those first.
 
     A mark is a name among the kernel's abstract sockets, so it ends with the agent.
     """
     env = _commands_environment(spec, node)
     mask = narrowest_mask(env)
     gpus = mask_entries(env[mask.name]) if mask else list(map(str, range(node.own.gpus or 0)))
-    taken = []
-    for gpu in gpus[: min(ranks, node.own.gpus or 0)]:
-        mark = _socket.socket(_socket.AF_UNIX)
-        agent.clean_up.callback(mark.close)
-        try:
-            mark.bind(os.fsencode(f"\0disthelpers/{os.getuid()}/{gpu}/{node.job.job_id}")[:100])
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                taken.append(gpu)
-    if taken:
-        warn(
-            f"another launch of this job also uses GPU {','.join(taken)}; give each its own with "
-            f"--env {mask.name if mask else 'CUDA_VISIBLE_DEVICES'}=LIST, or use --nodes"
-        )
+    wanted = min(ranks, len(gpus), node.own.gpus or 0)
+    ours: list[str] = []
+    is_chosen = mask and (mask.name in spec.variables or env[mask.name] != node.env.get(mask.name))
+    for gpu in gpus[:wanted] if is_chosen else gpus:
+        if len(ours) < wanted and _mark_gpu(agent, gpu, node.job.job_id):
+            ours.append(gpu)
+    order = gpus if is_chosen else ours + [gpu for gpu in gpus if gpu not in ours]
+    if shared := [gpu for gpu in order[:wanted] if gpu not in ours]:
+        warn(f"another launch of this job also uses GPU {','.join(shared)}")
+    if order == gpus:
+        return {}
+    is_intel = not mask and installed_gpus("")[0] == "intel"
+    name = mask.name if mask else "ZE_AFFINITY_MASK" if is_intel else "CUDA_VISIBLE_DEVICES"
+    return {name: ",".join(order)}
+
+
+def _mark_gpu(agent: Agent, gpu: str, job_id: str | None) -> bool:
+    """Say whether the GPU was free."""
+    mark = _socket.socket(_socket.AF_UNIX)
+    agent.clean_up.callback(mark.close)
+    try:
+        mark.bind(os.fsencode(f"\0disthelpers/{os.getuid()}/{gpu}/{job_id}")[:100])
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
+    return True
+
+
+def pass_input(agent: Agent) -> None:
+    """Begin to give the coordinator's standard input to the children that are to get it."""
+    if any(child.input is not None for child in agent.children):
+        from .stdin import InputWriter  # Most launches have no input.
+
+        InputWriter(agent)
 
 
 def bind_ranks(spec: LaunchSpec, node: NodeContext, ranks: int) -> list[Share]:
@@ -158,11 +187,17 @@ def _commands_environment(spec: LaunchSpec, node: NodeContext) -> dict[str, str]
     return {**node.env} | {name: value for name, value in chosen.items() if value is not None}
 
 
-def shared_environment(node: NodeContext, start: Start, ranks: int) -> dict[str, str]:
-    """Return the environment that all of this node's ranks have in common."""
+def shared_environment(
+    node: NodeContext, start: Start, ranks: int, *, for_mpi: bool = False
+) -> dict[str, str]:
+    """Return the environment that all of this node's ranks have in common.
+
+    ``for_mpi`` is as in `make_plan`.
+    """
     env = ownership.applied(node.env, dict.fromkeys(node.scheduler.unasked_variables()))
     env = ownership.applied(env, head_variables(node.job, env, start.head))
-    env = ownership.applied(env, rank_env.node_variables(node.job, env, has_been_warned=False))
+    fabric = rank_env.node_variables(node.job, env, has_been_warned=False, for_mpi=for_mpi)
+    env = ownership.applied(env, fabric)
     gpus, mask = node.own.gpus or 0, narrowest_mask(env)
     if mask and mask.count < min(gpus, ranks):
         warn(

@@ -33,13 +33,13 @@ class OutputCopier:
 
     def open_log(self, name: str) -> int | None:
         """Open a log file, if the launch keeps logs, and return a child's ``log`` option."""
-        if not self.options.log_prefix:
+        if not self.options.log_dir:
             return None
 
         from .logs import LogFiles  # Most launches have none.
 
         self._logs = self._logs or LogFiles(self._link.host, self._wake)
-        return self._logs.open(self.options.log_prefix + name)
+        return self._logs.open(f"{self.options.log_dir}/{self.options.log_prefix}{name}")
 
     def may_read(self, child: Child) -> bool:
         """Say whether there is room for more of this child's output."""

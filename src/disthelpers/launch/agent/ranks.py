@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 
 from ...diagnosis.evidence import Process
 from ...job import Job
@@ -20,13 +21,15 @@ from .node import (
     bind_ranks,
     claim_gpus,
     describe_node,
+    pass_input,
     prepare_node,
     shared_environment,
 )
 from .workspace import NodeWorkspace
 
 _OTHER_CONTAINERS = 8  # At most, beside one for each slot: MPI's, or a service's.
-_LOOKOUT_PAUSES = (0.5, 0.5, 1, 1, 2, 5, 10, 10, 30, 60, 120)
+_LOOKOUT_PAUSES = (0.5,) * 40 + (2,) * 50
+_LAST_LOOKOUT_PAUSE = 5
 # By default torchrun kills its workers 30 s after a stop signal. We see to the killing ourselves.
 _PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "86400"}
 
@@ -45,7 +48,8 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
             node = node.replace(env={**node.env, **await_service(agent, spec, workspace)})
         start = await_start(agent, node, needs_port=framework.ports_variable is not None)
         shared = shared_environment(node, start, ranks_on_node(node, task))
-        claim_gpus(agent, spec, node, ranks_on_node(node, task))
+        mask = claim_gpus(agent, spec, node, ranks_on_node(node, task))
+        shared, node = shared | mask, node.replace(env={**node.env, **mask})
         shares = bind_ranks(spec, node, ranks_on_node(node, task))
     launcher = task.framework if framework.launchers else None
     for job, command, env in rank_commands(spec, task, node, shared, start.peers, workspace.save):
@@ -55,19 +59,17 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
             env = ownership.applied(env, rank_env.thread_count(env, share.threads))
             options = options.replace(cpus=share.cpus)
         workspace.start(command, env, options)
-    _pass_input(agent)
+    pass_input(agent)
 
     def have_exited() -> bool:
         return all(child.has_exited for child in agent.children)
 
-    for seconds in _LOOKOUT_PAUSES if task.watches_for_launchers and not spec.node_rank else ():
-        if agent.wait(have_exited, seconds):
-            break
+    pauses = chain(_LOOKOUT_PAUSES, repeat(_LAST_LOOKOUT_PAUSE))
+    is_watching = task.watches_for_launchers and not spec.node_rank
+    while is_watching and not agent.wait(have_exited, next(pauses)):
+        from .lookout import look_for_launchers  # By now the ranks are under way.
 
-        from .lookout import warn_of_launcher  # By now the ranks are under way.
-
-        if warn_of_launcher(node.job):
-            break
+        is_watching = not look_for_launchers(agent, node)
     agent.wait(have_exited)
 
 
@@ -99,6 +101,8 @@ def rank_commands(
         env |= rank_env.launcher_variables(job, node.layout)
         if framework.passes_for_torchrun and not framework.per_node:
             env |= rank_env.torchrun_worker_variables(job, task.attempt, task.retries)
+        if task.may_use_lightning:  # If it sees this, it does not look for the scheduler's signal.
+            env.pop("TORCHELASTIC_RUN_ID", None)
         env = ownership.applied(env, framework.variables(context))
         yield job, framework.command(spec.command, context, save, spec.directory), env
 
@@ -115,7 +119,7 @@ def run_once(agent: Agent, spec: LaunchSpec, _task: RunOnce) -> None:
     label = f"[{agent.host}] " if spec.output.label else ""
     options = ChildOptions(Process(spec.command[0]), label, stdin=spec.stdin)
     child = workspace.start(spec.command, env, options)
-    _pass_input(agent)
+    pass_input(agent)
     agent.wait(lambda: child.has_exited)
 
 
@@ -124,13 +128,6 @@ def sweep(agent: Agent, spec: LaunchSpec, _task: Sweep) -> None:
     node = describe_node(spec, agent.host)
     stop_tagged(agent.tag, spec.grace)
     NodeWorkspace(agent, spec, node.env).remove((node.own.slots or 1) + _OTHER_CONTAINERS)
-
-
-def _pass_input(agent: Agent) -> None:
-    if any(child.input is not None for child in agent.children):
-        from .stdin import InputWriter  # Most launches have no input.
-
-        InputWriter(agent)
 
 
 def _rank_options(agent: Agent, spec: LaunchSpec, job: Job, name: str | None) -> ChildOptions:

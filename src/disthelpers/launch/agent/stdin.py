@@ -1,4 +1,4 @@
-"""Writes the coordinator's standard input to the children that are to get it."""
+"""Writes the coordinator's standard input to the children, and tells how far they have read."""
 
 from __future__ import annotations
 
@@ -6,10 +6,24 @@ import os
 from collections import deque
 from functools import partial
 
-from ..protocol import Input, InputTaken
+from ...system import streams
+from ..protocol import Input, InputRead, InputTaken
 from .agent import Agent
+from .child import Child
 
 _MOST_BEHIND = 2**22  # A child may leave this much unread before it holds up the others.
+
+
+class _Pipe:
+    def __init__(self, descriptor: int) -> None:
+        streams.shrink_pipe(descriptor)
+        self.descriptor = descriptor
+        self.pieces: deque[memoryview] = deque()  # Yet to be written. An empty one is the end.
+        self.written = 0
+
+    @property
+    def read(self) -> int:
+        return self.written - streams.unread(self.descriptor)
 
 
 class InputWriter:
@@ -18,40 +32,55 @@ class InputWriter:
     def __init__(self, agent: Agent) -> None:
         """Begin to serve the children that have an input pipe."""
         self._agent = agent
-        self._children = {child.input: child for child in agent.children if child.input is not None}
-        # The pieces that each pipe has yet to take. An empty one is the end.
-        self._unwritten: dict[int, deque[memoryview]] = {pipe: deque() for pipe in self._children}
+        self._pipes = {it: _Pipe(it.input) for it in agent.children if it.input is not None}
+        self._received = self._reported = 0
         self._owes_answer = False
+        agent.on_exit = self._close
         agent.handle(Input, self._on_input)
 
     def _on_input(self, message: Input) -> None:
-        for pipe, pieces in self._unwritten.items():
-            pieces.append(memoryview(message.data))
-            self._agent.writers[pipe] = partial(self._write, pipe)
+        self._received += len(message.data)
+        for child, pipe in self._pipes.items():
+            pipe.pieces.append(memoryview(message.data))
+            self._agent.writers[pipe.descriptor] = partial(self._write, child)
         self._owes_answer = True
         self._answer()
 
-    def _write(self, pipe: int) -> None:
-        pieces = self._unwritten[pipe]
-        try:
-            written = os.write(pipe, pieces[0])
-        except BlockingIOError:
-            return
-        except BrokenPipeError:  # It has closed its input, or exited.
-            written = 0
-        if not written:
-            os.close(pipe)
-            self._unwritten.pop(pipe).clear()
-        elif rest := pieces.popleft()[written:]:
-            pieces.appendleft(rest)
-        if not pieces:
-            del self._agent.writers[pipe]
-        if written:
-            self._children[pipe].note_answer()
-        self._answer()
+    def _write(self, child: Child) -> None:
+        """Serve a pipe that is empty, or that nobody reads any more."""
+        pipe = self._pipes[child]
+        if pipe.read < pipe.written or (pipe.pieces and not pipe.pieces[0]):
+            self._close(child)
+        elif not pipe.pieces:
+            del self._agent.writers[pipe.descriptor]
+            if pipe.written == self._received:
+                self._report(pipe)
+        else:
+            try:
+                size = os.write(pipe.descriptor, pipe.pieces[0])
+            except BrokenPipeError:
+                self._close(child)
+                return
+            pipe.written += size
+            if rest := pipe.pieces.popleft()[size:]:
+                pipe.pieces.appendleft(rest)
+            child.note_answer()
+            self._answer()
+
+    def _close(self, child: Child) -> None:
+        if pipe := self._pipes.pop(child, None):
+            self._report(pipe)
+            self._agent.writers.pop(pipe.descriptor, None)
+            os.close(pipe.descriptor)
+            self._answer()
+
+    def _report(self, pipe: _Pipe) -> None:
+        if (offset := pipe.read) > self._reported:
+            self._reported = offset
+            self._agent.send(InputRead(offset))
 
     def _answer(self) -> None:
-        backlogs = (sum(map(len, pieces)) for pieces in self._unwritten.values())
+        backlogs = (self._received - pipe.written for pipe in self._pipes.values())
         if self._owes_answer and max(backlogs, default=0) <= _MOST_BEHIND:
             self._owes_answer = False
-            self._agent.send(InputTaken(wants_more=bool(self._unwritten)))
+            self._agent.send(InputTaken(wants_more=bool(self._pipes)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ...errors import DeadlineError, DistHelpersError, InputError
+from ...fabric.variables import miopen_directory
 from ...system import ownership, procfs
 from ...system.clock import countdown
 from ...system.log import report, warn
@@ -75,6 +76,7 @@ class NodeWorkspace(WorkspacePlan):
         super().__init__(spec, agent.host, env, ranks)
         self._agent, self._container = agent, spec.container
         self._runtime: Runtime | None = None
+        self._kernel_cache = miopen_directory(spec.job_id, spec.id)
         self._has_directory = False
         self._clients: list[Child] = []  # The runtime's process for each container.
 
@@ -129,12 +131,25 @@ class NodeWorkspace(WorkspacePlan):
         os.chmod(path, 0o666)
         return path
 
+    def make_input(self, name: str) -> tuple[str, int]:
+        """Return a shell line that makes a new named pipe the standard input, and our end of it."""
+        path = self.make_pipe(name)
+        # Opening it for writing first keeps the line from waiting, if we have closed ours.
+        return f"exec 3<>'{path}' <'{path}' 3>&-", os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
     def start(self, command: Sequence[str], env: Mapping[str, str], options: ChildOptions) -> Child:
         """Start a command, in a container of its own if the launch has an image."""
         if self._runtime is None:
             return self._agent.start(command, env, options)
         words, changes = self._runtime.start(self, len(self._clients), env, options.cpus)
+        pipe = None
+        if self.hides_processes and options.stdin and options.stdin.is_default:
+            # The runtime's client would take all input, also what is meant for the script.
+            line, pipe = self.make_input(f"input{len(self._clients)}")
+            words += ["sh", "-c", f'{line}; exec "$@"', "sh"]
+            options = options.replace(stdin=None)
         client = self._agent.start([*words, *command], ownership.applied(env, changes), options)
+        client.input = pipe or client.input
         self._clients.append(client)
         return client
 
@@ -176,7 +191,7 @@ class NodeWorkspace(WorkspacePlan):
         # Podman fails once on a container whose monitor we have had to kill.
         if removal and self._ask_runtime(removal, "remove") is None:
             self._ask_runtime(removal, "remove")
-        for directory in (self._private, self.short_directory):
+        for directory in (self._private, self.short_directory, self._kernel_cache):
             if directory and os.path.isdir(directory):
                 import shutil  # Slow to import.
 

@@ -41,6 +41,7 @@ class AgentGroup(AgentWatch):
     """
 
     def __enter__(self) -> AgentGroup:
+        self._ctrl_z.begin()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -49,6 +50,7 @@ class AgentGroup(AgentWatch):
         finally:
             # If even that has failed, the agents end their processes when we hang up.
             self._channel.close(self._spec.grace + _CLEAN_UP_SECONDS if self.are_at_work else 0)
+            self._ctrl_z.end()
         self._sweep()
 
     def start(self, seconds: Callable[[], float], *, need_all: bool = True) -> bool:
@@ -85,7 +87,7 @@ class AgentGroup(AgentWatch):
         if self.is_stopping or self._states.is_starting:
             return
         states, order = self._states, self._stop_order()
-        self.is_stopping, self.input = True, None
+        self.is_stopping = True
         for host in self.hosts:
             is_passed_over = (
                 not self._context.scheduler.signals_all_nodes and host not in states.signalled

@@ -16,6 +16,7 @@ from ...diagnosis.evidence import NodeLoss, ProcessExit, Verdict
 from ...system import log
 from ...system.clock import RunningClock
 from ...system.signals import STOP_SIGNALS
+from ...system.terminal import DeferredCtrlZ
 from .. import protocol
 from ..protocol import LaunchSpec, Message, Output
 from .channel import Channel, ConnectionClosed, Event, Received, TransportEnded, TransportLine
@@ -48,6 +49,7 @@ class AgentWatch:
         self.exits: list[ProcessExit] = []
         self.inspected: list[tuple[str, protocol.Inspected]] = []  # With their hosts, in order.
         self._warning_signals: set[int] = set()
+        self.last_warning: int | None = None
         self.last_warning_at = -math.inf  # Whether an agent got it or we did.
         self._warned_at: dict[int, float] = {}  # When we last passed each of those on.
         self.last_output_at = 0.0
@@ -55,6 +57,7 @@ class AgentWatch:
         self.after_poll: Callable[[], None] = lambda: None
         self._context, self._spec, self._on_output = context, spec, on_output
         self._channel = Channel(context)
+        self._ctrl_z = DeferredCtrlZ(context.inbox.wake)
         self._states = NodeStates([], self._channel.disconnect)
         self._left_out: dict[str, NodeLoss] = {}  # Lost before the agents were started anew.
         self.lines = TransportLines(context, self._states)
@@ -140,8 +143,12 @@ class AgentWatch:
         """Wait at most that long for something to happen, and deal with it."""
         context, states = self._context, self._states
         interval = min(context.node_timeout / protocol.HEARTBEATS, _POLL_SECONDS)
-        input_to_await = self.input.pump(states.running, self.send) if self.input else None
+        feed = None if self.is_stopping else self.input
+        input_to_await = feed.pump(states.running, self.send) if feed else ()
         events = self._channel.poll(max(0, min(seconds, interval)), input_to_await)
+        if self._ctrl_z.is_pending:
+            self.broadcast(protocol.Paused())
+            self._ctrl_z.stop()
         self.clock.tick(is_paused=states.is_suspended and not self.cancelled_by)
         now = self.clock.now
         for event in events:
@@ -199,14 +206,14 @@ class AgentWatch:
                 self._context.console.call(partial(log.emit, message.kind, message.text))
         elif isinstance(message, protocol.Signalled) and message.signal not in _JOB_CONTROL:
             self._warning_signals.add(message.signal)
-            self.last_warning_at = self.clock.now
+            self.last_warning, self.last_warning_at = message.signal, self.clock.now
             if self._context.door:  # Nobody else would tell the other nodes.
                 self._warn_all(message.signal)
         elif isinstance(message, protocol.Signalled):
             self._states.on_signal(host, message.signal, self.clock.now, time.monotonic())
-        elif isinstance(message, protocol.InputTaken):
+        elif isinstance(message, (protocol.InputTaken, protocol.InputRead)):
             if self.input:
-                self.input.on_taken(host, message)
+                self.input.on_answer(host, message)
         elif isinstance(message, protocol.Hello) and message.version != __version__:
             reason = f"it has disthelpers {message.version}, and this host has {__version__}"
             self._states.drop([host], NodeLoss(reason))
@@ -234,6 +241,7 @@ class AgentWatch:
 
     def _warn_all(self, number: int) -> None:
         """Pass a warning signal on. Among peers, one signal may be reported by every node."""
+        self.last_warning = number
         now = self.last_warning_at = self.clock.now
         if not self._context.door or now > self._warned_at.get(number, -math.inf) + _COPY_SECONDS:
             self._warned_at[number] = now

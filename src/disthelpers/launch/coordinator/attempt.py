@@ -20,7 +20,7 @@ from ...rendezvous.frameworks import Peer
 from ...system.log import report, warn
 from ...system.record import Record
 from ...system.signals import signal_name
-from ..protocol import LaunchSpec, Ready, Start, Started
+from ..protocol import LaunchSpec, Ready, RunMpi, Start, Started
 from ..results import Attempt, RankResult
 from .agent_group import SAME_FAULT_SECONDS, AgentGroup
 from .agent_watch import OutputHandler
@@ -29,7 +29,7 @@ from .inspection import Inspection
 from .layout import Layout
 from .requeue import Requeue
 from .stdin import InputFeed, InputSource
-from .warnings import Warnings
+from .warnings import Warnings, jobs_warning
 
 _DAEMONS_SECONDS = 2  # After a success, for MPI's daemons and containers to end by themselves.
 _QUIET_SECONDS = 300  # Ranks that have printed nothing for this long at `timeout` may hang.
@@ -99,16 +99,10 @@ class RunningAttempt:
             reasons = ((host, loss.reason) for host, loss in agents.lost.items())
             for reason, where in fold(reasons).items():
                 warn(f"{where}, after all ranks had succeeded: {reason}")
-            is_saving = agents.clock.now < self._warnings.time.saving_until
-            were_warned = self._progress.started_at <= agents.last_warning_at <= agents.released_at
-            if is_saving and were_warned:
-                warn(
-                    "the ranks exited after a warning signal; if they only saved, use --requeue-on"
-                )
         elif not self._has_started:
             return
         elif attempt.outcome == "cancelled":
-            if self._context.job.job_id:
+            if self._context.job.job_id and agents.cancelled_by:
                 report(f"after the signal, {self._endings()}")
         elif number and (doubt := doubt_about_saving(agents.exits, self._process_count, number)):
             warn(doubt)
@@ -252,7 +246,7 @@ class RunningAttempt:
             is_late = lines.has_reached_time_limit
             return losses.at_time_limit(verdict, advice.more_time) if is_late else verdict
         if self._has_succeeded:  # Trouble with the clean-up must not make the work run again.
-            return agents.lost_output
+            return agents.lost_output or self._may_have_only_saved()
         if limit_reached and limit_reached.outcome == "not-started":
             return limit_reached
         counts = self._supervision.count_ranks(self._layout)
@@ -269,7 +263,28 @@ class RunningAttempt:
         unexplained = Verdict("failed", Failure("the agents ended without reporting every rank", 1))
         if self._spec.service:
             return diagnose_with_service(evidence, self._has_started) or unexplained
-        return blame.diagnose(evidence) or unexplained
+        verdict = blame.diagnose(evidence) or unexplained
+        if agents.last_warning and verdict.failure.status == 128 + agents.last_warning:
+            remedy = f"the program has no handler for {signal_name(agents.last_warning)}"
+            failure = verdict.failure.replace(is_host_suspect=False, advice=remedy)
+            return verdict.replace(failure=failure)
+        return verdict
+
+    def _may_have_only_saved(self) -> Verdict | None:
+        agents = self._agents
+        is_saving = agents.released_at < self._warnings.time.saving_until
+        were_warned = self._progress.started_at <= agents.last_warning_at <= agents.released_at
+        number = jobs_warning(self._context, agents.last_warning if were_warned else None)
+        if not number or not is_saving:
+            return None
+        reason = (
+            f"the ranks exited after the job's warning, {signal_name(number)}, "
+            "so they may have only saved their work"
+        )
+        advice = (
+            f"to have the job go on, add --requeue-on {signal_name(number).removeprefix('SIG')}"
+        )
+        return Verdict("cancelled", Failure(reason, 128 + number, advice=advice))
 
     def _endings(self) -> str:
         if not self._has_started:
@@ -277,7 +292,10 @@ class RunningAttempt:
         return describe_endings(self._agents.exits, self._process_count)
 
     def _hosts_with_input(self) -> Sequence[str]:
-        hosts, options = self._agents.hosts, self._spec.stdin
+        hosts, options = self._layout.hosts, self._spec.stdin
+        # mpirun gives it to rank 0 alone. A node that runs the command by itself has its own.
+        if isinstance(self._spec.task, RunMpi) or self._context.door:
+            return hosts[:1]
         if options is None or options.rank is None:
             return hosts
         index = bisect(list(accumulate(self._process_counts)), options.rank)

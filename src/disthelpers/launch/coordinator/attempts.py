@@ -11,7 +11,7 @@ from ...job.model import id_for_files
 from ...rendezvous.frameworks import FRAMEWORKS
 from ...retry import RetryPolicy
 from ...system import settings
-from ...system.log import inform, report, warn
+from ...system.log import inform, report
 from ...system.record import Record
 from ..options import Command
 from ..protocol import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks, Service
@@ -43,14 +43,16 @@ class RunPlan(Record):
     limits: Limits
     retry: RetryPolicy
     output: OutputOptions
-    log_dir: str | None
     stdin: InputOptions | None
     check: bool  # Whether the doctor goes first.
     check_commands: list[str]
     quiet: bool
     service: Service | None = None
     service_nodes: int | None = None
+    is_framework_given: bool = False
     watches_for_launchers: bool = False
+    may_use_lightning: bool = False
+    log_name: str = ""  # The start of its log files' names.
 
     @property
     def starter(self) -> str:
@@ -76,14 +78,19 @@ class RunPlan(Record):
 
     def spec(self, context: LaunchContext, layout: Layout, number: int) -> LaunchSpec:
         """Return the spec of the attempt with that number."""
-        output = self.output
-        if self.log_dir is not None:
-            name = f"{id_for_files(context.job.job_id)}.attempt{number}."
-            output = output.replace(log_prefix=os.path.join(self.log_dir, name))
-        ranks = RunRanks(self.framework, number, self.retry.tries - 1, self.watches_for_launchers)
+        name = self.log_name or id_for_files(context.job.job_id)
+        output = self.output.replace(log_prefix=f"{name}.attempt{number}.")
+        ranks = RunRanks(
+            self.framework,
+            number,
+            self.retry.tries - 1,
+            self.watches_for_launchers,
+            self.may_use_lightning,
+        )
         task = RunMpi(self.mpirun) if self.mpirun else ranks
         command = self.command.with_variables({settings.ATTEMPT: str(number)})
         spec = make_spec(context, task, command, layout.nodes, output, self.stdin)
+        spec = spec.replace(uncounted_hosts=layout.uncounted_hosts)
         if self.service is None:
             return spec
 
@@ -136,6 +143,8 @@ class Attempts:
     def _attempt(self, supervision: Supervision, number: int) -> int:
         if host := self._host_to_replace():
             self._layout = use_spare(self._layout, host)
+        elif (host := self._suspect()) and self._layout.spares:
+            report(f"no spare has enough slots to replace {host}")
         spec = self._plan.spec(self._context, self._layout, number)
         if spec.service and not self._plan.quiet:
             hosts = summary.describe_hosts([node.name for node in self._layout.service_nodes])
@@ -147,9 +156,13 @@ class Attempts:
             summary.print_failure(ended.failure)
         return ended.status
 
-    def _host_to_replace(self) -> str | None:
+    def _suspect(self) -> str | None:
         failure = self._attempts[-1].failure if self._attempts else None
-        return failure.host if failure and failure.is_host_suspect and self._layout.spares else None
+        return failure.host if failure and failure.is_host_suspect else None
+
+    def _host_to_replace(self) -> str | None:
+        host = self._suspect()
+        return host if host and self._layout.spare_for(host) else None
 
     def _is_final(self) -> bool:
         last = self._attempts[-1]
@@ -206,6 +219,4 @@ def use_spare(layout: Layout, host: str) -> Layout:
     new = layout.with_spare_for(host)
     spare = new.all_nodes[index]
     report(f"{spare.name} replaces {host}")
-    if spare.slots != layout.all_nodes[index].slots:
-        warn(f"{spare.name} has only {spare.slots} slot(s), so there are fewer ranks now")
     return new

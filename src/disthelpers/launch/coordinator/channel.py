@@ -160,10 +160,10 @@ class Channel:
         if host in self._by_host:
             self._remove_connection(self._by_host[host])
 
-    def poll(self, seconds: float, also: int | None = None) -> list[Event]:
+    def poll(self, seconds: float, also: Sequence[int] = ()) -> list[Event]:
         """Wait at most that long for something to happen, and return what has.
 
-        A signal ends the wait too, and so does data at the descriptor ``also``.
+        A signal ends the wait too, and so does data at the descriptors ``also``.
         """
         self._start_more()
         if not self._context.console.is_full:
@@ -171,11 +171,11 @@ class Channel:
                 self._write(connection, encode(Credit(connection.used_credit)))
                 connection.used_credit = 0
             self._due_credit.clear()
-        if also is not None:
-            self._selector.register(also, selectors.EVENT_READ, lambda: None)
+        for descriptor in also:
+            self._selector.register(descriptor, selectors.EVENT_READ, lambda: None)
         ready = self._selector.select(seconds)
-        if also is not None:
-            self._selector.unregister(also)
+        for descriptor in also:
+            self._selector.unregister(descriptor)
         for key, _ in ready:
             key.data()
         events, self._events = self._events, []

@@ -1,4 +1,7 @@
-"""Warns of a command that would run, and even succeed, but not as one job on all its GPUs."""
+"""Refuses a command that would run, and even succeed, but not as one job on all its GPUs.
+
+Where that is only likely, it warns.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,8 @@ from collections.abc import Iterator
 
 from ...diagnosis.folding import fold
 from ...errors import InputError, quoted
-from ...rendezvous.command_line import Call, read_start
-from ...rendezvous.framework_choice import misplaced_launcher
+from ...rendezvous.command_line import Call, CommandSearch, read_start, runs_python
+from ...rendezvous.framework_choice import keeps_to_one_node, misplaced_launcher
 from ...rendezvous.frameworks import FRAMEWORKS, find_launcher
 from ...system import ownership, settings
 from ...system.log import warn
@@ -21,38 +24,55 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...system.literals import FrameworkName
 
+_LIGHTNING = {"lightning", "pytorch_lightning"}
+
 
 def review_command(
     context: LaunchContext, plan: RunPlan, layout: Layout, *, will_requeue: bool
 ) -> RunPlan:
     """Warn or raise. Return the plan, which says whether the agents should keep a look-out."""
-    for text in (*_size_warnings(context, plan), *_gpu_warnings(context, plan, layout)):
+    _check_size(context, plan)
+    _check_nesting(context, plan, layout)
+    for text in _gpu_warnings(context, plan, layout):
         warn(text)
     if plan.mpirun:
         return plan
     found = find_launcher(plan.command.words, plan.command.directory)
-    for text in (
-        *_launcher_warnings(plan, layout, found),
-        *_import_warnings(context, plan, layout, will_requeue),
-    ):
+    for text in (*_launcher_warnings(plan, layout, found), *_import_warnings(plan, layout)):
         warn(text)
-    is_unknown = found is None and not FRAMEWORKS[plan.framework].launchers
+    is_per_slot = not FRAMEWORKS[plan.framework].launchers and not plan.is_framework_given
     return plan.replace(
-        watches_for_launchers=is_unknown and sum(layout.slots) > 1 and not plan.service
+        watches_for_launchers=is_per_slot and sum(layout.slots) > 1 and not plan.service,
+        may_use_lightning=is_per_slot and _may_use_lightning(context, plan, will_requeue),
     )
 
 
-def _size_warnings(context: LaunchContext, plan: RunPlan) -> Iterator[str]:
-    """Warn of variables that speak of several nodes, but are too few to join them."""
+def _check_size(context: LaunchContext, plan: RunPlan) -> None:
+    """Refuse variables that speak of several nodes, but are too few to join them."""
     is_undetected = context.job.scheduler == "local" and settings.SCHEDULER not in context.env
     if not is_undetected or FRAMEWORKS[plan.framework].launchers:  # That may join them itself.
         return
     for name in ("NNODES", "PET_NNODES"):
         if (value := ownership.users_value(context.env, name)) and value != "1":
-            yield (
-                f"{name} is {quoted(value)}, but this launch uses one machine; to join several, "
-                "give --nnodes, --node-rank and --master-addr"
+            raise InputError(
+                f"{name} is {quoted(value)}, but this launch would use one machine; to join "
+                "several, give --nnodes, --node-rank and --master-addr, or else --nnodes 1"
             )
+
+
+def _check_nesting(context: LaunchContext, plan: RunPlan, layout: Layout) -> None:
+    """Refuse a command that starts all ranks itself, since each of ours would."""
+    count = sum(plan.counts(layout) if plan.mpirun else plan.process_counts(layout))
+    if count < 2 or plan.is_framework_given:
+        return
+    launchers = [*filter(None, [context.scheduler.launcher]), "mpirun", "mpiexec"]
+    search = CommandSearch(launchers, plan.command.directory, doubt="RANK|PROCID|LOCALID|NODEID")
+    if (call := search.find(plan.command.words)) and call.is_sure:
+        ours = "dist_mpirun" if plan.mpirun or call.launcher.startswith("mpi") else "dist_run"
+        raise InputError(
+            f"each of {count} ranks would start {call.launcher}, and so all the work; leave "
+            f"{call.launcher} and its options out, as in `{ours} -- python train.py`"
+        )
 
 
 def _gpu_warnings(context: LaunchContext, plan: RunPlan, layout: Layout) -> Iterator[str]:
@@ -90,28 +110,43 @@ def _launcher_warnings(
         if call.is_sure and not may_get_it_anyway:
             raise InputError(f"{problem}, so each would train alone; {_by_hand(name)}")
         yield f"it seems that {problem}; {_by_hand(name)}"
-    if call.has_option("standalone"):
-        yield "with --standalone, torchrun trains a separate copy on each node"
+    if hindrance := keeps_to_one_node(name, call, len(layout.nodes)):
+        if call.is_sure:
+            raise InputError(hindrance)
+        yield hindrance
     has_device = has_config or call.has_option("cpu") or any(node.gpus for node in layout.nodes)
     if name == "accelerate" and not has_device:
-        yield "without GPUs, accelerate trains a separate copy on each node; give it --cpu"
+        raise InputError("without GPUs, accelerate trains a copy on each node; give it --cpu")
 
 
 def _by_hand(name: FrameworkName) -> str:
     return f"put the launcher on the command line, or give it {FRAMEWORKS[name].options_by_hand}"
 
 
-def _import_warnings(
-    context: LaunchContext, plan: RunPlan, layout: Layout, will_requeue: bool
-) -> Iterator[str]:
+def _import_warnings(plan: RunPlan, layout: Layout) -> Iterator[str]:
     script = next((word for word in plan.command.words if word.endswith(".py")), "")
-    path = os.path.join(plan.command.directory, script)
-    text = read_start(path) if os.path.isfile(path) else ""
-    imported = set(re.findall(r"^(?:import|from) +(\w+)", text, re.MULTILINE))
-    if "mpi4py" in imported and sum(layout.slots) > 1:
+    text = read_start(os.path.join(plan.command.directory, script))
+    if re.search(r"(?m)^(import|from) +mpi4py\b", text) and sum(layout.slots) > 1:
         yield f"{script} imports mpi4py, but only dist_mpirun gives MPI its ranks"
-    misses_lightning = (
-        imported & {"lightning", "pytorch_lightning"} and plan.framework != "lightning"
+
+
+def _may_use_lightning(context: LaunchContext, plan: RunPlan, will_requeue: bool) -> bool:
+    """Say whether the ranks may need Lightning's handler for the scheduler's warning signal."""
+    words, directory = plan.command.words, plan.command.directory
+    if not context.scheduler.launcher or context.job.context != "batch":
+        return False
+    if not runs_python(words, directory):
+        return False
+
+    from ...fabric.libraries import python_packages  # Most commands never come here.
+    from ...rendezvous.imports import imported_packages
+
+    if not _LIGHTNING.isdisjoint(imported_packages(words, directory)):
+        return True
+    # Another package may import it. That matters only in a job that gets a warning.
+    if not will_requeue and not context.scheduler.warning_signal():
+        return False
+    path = f"{os.path.dirname(words[0])}:{context.env.get('PATH', '')}"
+    return bool(plan.command.container) or not _LIGHTNING.isdisjoint(
+        python_packages({"PATH": path})
     )
-    if misses_lightning and (will_requeue or context.scheduler.announces_its_end()):
-        yield f"{script} imports Lightning, which saves on a signal only under --for lightning"

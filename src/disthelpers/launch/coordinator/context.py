@@ -21,6 +21,7 @@ from ...system.signals import SignalInbox, catch_signals
 from ...system.writer import BackgroundWriter
 from ..options import AgentOptions
 from ..transports import Transport, choose_transport
+from .script_signal import script_signal_relayed
 
 # After a stop signal, the reader of our output gets this long to take what is left.
 LAST_OUTPUT_SECONDS = 2
@@ -99,7 +100,8 @@ def launch_context(
             secret=secret,
         )
         try:
-            yield context
+            with script_signal_relayed(scheduler, signals):
+                yield context
         finally:
             context.flush()
             context.console.close()

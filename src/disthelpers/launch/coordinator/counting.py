@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ...diagnosis.folding import sorted_hostlist
 from ...errors import Cancelled
 from ...job import Job
 from ...job.model import another_node, with_nodes
@@ -22,19 +21,22 @@ from .spec import make_spec
 
 def with_counts(
     context: LaunchContext, job: Job, placement: Placement, command: Command, seconds: float
-) -> Job:
-    """Return the job with the slots that the placement needs. Asking may take that many seconds."""
+) -> tuple[Job, list[str]]:
+    """Return the job with the slots that the placement needs, and the hosts that have not answered.
+
+    Asking may take that many seconds.
+    """
     mask, has_others = narrowest_mask(context.env), another_node(job) is not None
     if job.scheduler == "ssh" and has_others and mask and mask.name not in command.variables:
         warn(f"{mask.name} applies to this host alone; for all, use --env {mask.name}=LIST")
     if placement.nproc_per_node not in (None, "gpu"):
-        return job
+        return job, []
     field = "gpus" if placement.nproc_per_node else "slots"
     layout = plan_layout(job, placement.replace(nproc_per_node=1))
     unknown = {node.name for node in job.nodes if getattr(node, field) is None}
     asked = [node for node in (*layout.nodes, *layout.spares) if node.name in unknown]
     if not asked:
-        return job
+        return job, []
 
     hosts = [node.name for node in asked]
     spec = make_spec(context, CountGpus(), command.replace(grace=0), asked, OutputOptions())
@@ -44,10 +46,9 @@ def with_counts(
     if number := agents.cancelled_by:
         raise Cancelled(signal_name(number), number)
     gpus = {host: answer.gpus for host, answer in agents.reports(Counted).items()}
-    # The launch will most likely fail on the others too, and then says why.
+    # The launch will most likely fail on the others too, and then says why. If not, they check it.
     usual = max(Counter(gpus.values()).items(), key=lambda item: item[1], default=(0, 0))[0]
-    if silent := [host for host in hosts if host not in gpus]:
-        warn(f"cannot ask {sorted_hostlist(silent)} for the number of GPUs; assuming {usual}")
+    silent = [host for host in hosts if host not in gpus]
     nodes = []
     for node in job.nodes:
         if node.name in unknown:
@@ -56,4 +57,4 @@ def with_counts(
             node = node.replace(slots=slots, gpus=count)
         nodes.append(node)
     source = "the nodes themselves"
-    return with_nodes(job, nodes, names=job.sources["nodes"], slots=source, gpus=source)
+    return with_nodes(job, nodes, names=job.sources["nodes"], slots=source, gpus=source), silent

@@ -27,6 +27,7 @@ class Layout(Record):
     nodes: tuple[Node, ...]
     spares: tuple[Node, ...] = ()
     service_nodes: tuple[Node, ...] = ()  # Only the first of them may also have ranks.
+    uncounted_hosts: tuple[str, ...] = ()  # They did not answer, so their GPUs are assumed.
 
     @property
     def hosts(self) -> list[str]:
@@ -45,29 +46,25 @@ class Layout(Record):
     def all_hosts(self) -> list[str]:
         return [node.name for node in self.all_nodes]
 
-    def with_spare_for(self, host: str) -> Layout:
-        """Put a spare in the host's place, so that the other nodes keep their ranks.
-
-        It is the smallest spare that has enough slots, or else the largest.
-        """
+    def spare_for(self, host: str) -> Node | None:
+        """Return the smallest spare that has enough slots to take the host's place."""
         wanted = self.all_nodes[self.all_hosts.index(host)].slots or 1
+        fitting = (spare for spare in self.spares if (spare.slots or 1) >= wanted)
+        return min(fitting, key=lambda spare: spare.slots or 1, default=None)
 
-        def misfit(spare: Node) -> tuple[bool, int]:
-            surplus = (spare.slots or 1) - wanted
-            return surplus < 0, abs(surplus)
-
-        chosen = min(self.spares, key=misfit)
+    def with_spare_for(self, host: str) -> Layout:
+        """Put that spare in the host's place, so that the other nodes keep their ranks."""
+        chosen = self.spare_for(host)
+        assert chosen is not None
 
         def replaced(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-            return tuple(
-                chosen.replace(slots=min(it.slots or 1, chosen.slots or 1))
-                if it.name == host
-                else it
-                for it in nodes
-            )
+            return tuple(chosen.replace(slots=it.slots) if it.name == host else it for it in nodes)
 
-        spares = tuple(spare for spare in self.spares if spare is not chosen)
-        return Layout(replaced(self.nodes), spares, replaced(self.service_nodes))
+        return self.replace(
+            nodes=replaced(self.nodes),
+            spares=tuple(spare for spare in self.spares if spare is not chosen),
+            service_nodes=replaced(self.service_nodes),
+        )
 
 
 def plan_layout(job: Job, placement: Placement) -> Layout:

@@ -36,6 +36,8 @@ class ReportFile:
             "command": command,
         }
         self._earlier_runs = _earlier_runs(path, job_id, restart) if restart else []
+        # If we are killed, the file must not go on telling of an earlier launch.
+        self.save_draft(RunResult(1, "unfinished"))
 
     def save_draft(self, result: RunResult) -> None:
         """Write what is known so far, since the scheduler may kill us before the end."""

@@ -31,6 +31,7 @@ def make_spec(
 ) -> LaunchSpec:
     clean_up = _clean_up_seconds(command, context.scheduler)
     grace, grace_after_cancel = _grace(command, context.scheduler.kill_wait(), clean_up)
+    is_interactive = stdin is not None and not stdin.is_default
     return LaunchSpec(
         id=os.urandom(8).hex(),
         job_id=context.job.job_id,
@@ -45,7 +46,7 @@ def make_spec(
         },
         carried_variables=context.transport.variables_to_override(),
         variables={**command.variables, "PWD": command.directory},
-        container=command.container and command.container.replace(has_stdin=stdin is not None),
+        container=command.container and command.container.replace(has_stdin=is_interactive),
         output=output,
         grace=grace,
         grace_after_cancel=grace_after_cancel,

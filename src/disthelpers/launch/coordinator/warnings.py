@@ -91,3 +91,16 @@ class Warnings:
             self._requeue.carry_out()
         except DistHelpersError as error:
             console.call(partial(warn, str(error)))
+
+
+def jobs_warning(context: LaunchContext, number: int | None) -> int | None:
+    """Return a warning signal that has come, if it announces the job's end and is no test.
+
+    Commands that exit after it look the same whether they are done or have only saved.
+    """
+    if number is None or context.job.job_id is None:
+        return None
+    if number == context.scheduler.warning_signal():
+        return number
+    standing = context.standing()
+    return number if standing is None or standing.ends_soon or standing.is_preempted else None

@@ -22,6 +22,7 @@ from ..agent.link import CoordinatorLink, Dialer
 from ..coordinator.agent_watch import OutputHandler
 from ..coordinator.channel import Channel, ConnectionClosed, Received, TransportLine
 from ..coordinator.context import LaunchContext
+from ..coordinator.stdin import InputFeed, InputSource
 from ..protocol import Finish, LaunchSpec, Message
 from .join import Joining
 
@@ -49,10 +50,11 @@ class Follower:
         joining: Joining,
         make_spec: Callable[[LaunchSpec], LaunchSpec],
         on_output: OutputHandler | None = None,
+        stdin: InputSource | None = None,
     ) -> None:
         """``make_spec`` returns this node's own spec for the kind of task that the head's has."""
         self._context, self._own = context, joining.own
-        self._make_spec, self._on_output = make_spec, on_output
+        self._make_spec, self._on_output, self._stdin = make_spec, on_output, stdin
         self._address, self._port = joining.head.address, joining.head.port
         self._has_met_the_head = False
         self._early: list[Message] = []  # What came along with the spec.
@@ -142,13 +144,16 @@ class Follower:
         channel = Channel(context, clock=link.now)
         orders: list[Message] = [spec, *(it for it in self._early if isinstance(it, _ORDERS))]
         is_connected = is_over = False
+        has_ranks = isinstance(spec.task, protocol.RunRanks)
+        feed = InputFeed(self._stdin, [host]) if self._stdin and has_ranks else None
         try:
             channel.start_agents([host], spec.name, 0)
             while not is_over and not link.is_lost:
-                for event in channel.poll(1, link.connection.reader):
+                awaited = feed.pump({host}, channel.send) if feed and is_connected else ()
+                for event in channel.poll(1, [link.connection.reader, *awaited]):
                     if isinstance(event, Received):
                         is_connected = True
-                        self._pass_up(link, event)
+                        self._pass_up(link, event, feed)
                     elif isinstance(event, TransportLine):
                         context.console.write(log.STDERR, event.line)
                     is_over |= isinstance(event, ConnectionClosed) or not channel.processes
@@ -172,6 +177,8 @@ class Follower:
         output = own.output.replace(
             activity_interval=theirs.output.activity_interval, progress=theirs.output.progress
         )
+        if theirs.output.log_prefix and "/" not in theirs.output.log_prefix:
+            output = output.replace(log_prefix=theirs.output.log_prefix)
         own = own.replace(output=output, **{name: getattr(theirs, name) for name in names})
         if own.service and theirs.service:
             settled = (*protocol.NODE_FIELDS, "peers", "ports", "secret")
@@ -180,12 +187,14 @@ class Follower:
         is_a_part = isinstance(theirs.task, (protocol.Sweep, protocol.RunService))
         return own.replace(task=theirs.task) if is_a_part else own
 
-    def _pass_up(self, link: CoordinatorLink, event: Received) -> None:
+    def _pass_up(self, link: CoordinatorLink, event: Received, feed: InputFeed | None) -> None:
         message, console = event.message, self._context.console
         if isinstance(message, protocol.Output) and self._on_output:
             self._on_output(event.host, message)
         elif isinstance(message, protocol.Output):
             console.write(message.stream, message.data)
+        elif feed and isinstance(message, (protocol.InputTaken, protocol.InputRead)):
+            feed.on_answer(event.host, message)
         elif isinstance(message, protocol.Notice):
             console.call(partial(log.emit, message.kind, message.text))
         elif not isinstance(message, (protocol.Hello, protocol.Heartbeat)):

@@ -16,6 +16,7 @@ from . import variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .batch_script import WarningSignal
     from .origin import Origin
     from .scontrol import JobRecord
 
@@ -66,6 +67,12 @@ class Slurm(Scheduler):
         from .scontrol import show_job
 
         return show_job(str(variables.job_id(self.env)), self.timeout) if self.timeout else []
+
+    @cached_property
+    def _warning(self) -> WarningSignal | None:
+        from .batch_script import warning_signal
+
+        return warning_signal(self.env, self.origin)
 
     @staticmethod
     def detect(env: Environment) -> bool:
@@ -226,15 +233,14 @@ class Slurm(Scheduler):
     def restart_count(self) -> int:
         return optional_number(self.env, "SLURM_RESTART_COUNT") or 0
 
-    def announces_its_end(self) -> bool:
-        from .batch_script import warning_signal
+    def warning_signal(self) -> int | None:
+        return self._warning.number if self._warning else None
 
-        return warning_signal(self.env, self.origin) is not None
+    def warns_script_alone(self) -> bool:
+        return bool(self._warning and self._warning.is_for_script)
 
     def missed_warning(self) -> int | None:
-        from .batch_script import warning_signal
-
-        asked = warning_signal(self.env, self.origin)
+        asked = self._warning
         standing = self.standing(self.timeout) if asked else None
         return asked.number if asked and standing and asked.is_past(standing) else None
 
@@ -246,7 +252,7 @@ class Slurm(Scheduler):
     def requeue_problem(self, numbers: Collection[int]) -> str | None:
         from .batch_script import requeue_problem
 
-        return requeue_problem(self.env, self.origin, self.records, numbers, self.script_pid())
+        return requeue_problem(self.env, self.origin, self.records, numbers)
 
     def requeue(self, job: Job) -> None:
         from .scontrol import requeue

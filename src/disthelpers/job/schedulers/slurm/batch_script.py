@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection, Sequence
 
 from ....errors import InputError
-from ....system import files, procfs
+from ....system import files
 from ....system.record import Record
 from ....system.signals import signal_name, signal_number
 from ...variables import Environment
@@ -50,21 +49,14 @@ def requeue_problem(
     origin: Origin,
     records: Sequence[JobRecord],
     numbers: Collection[int],
-    script_pid: int | None,
 ) -> str | None:
     """Say why none of these signals may ever lead to a requeue, if there is a reason."""
-    if not records or not origin.script or not script_pid:
+    if not records or not origin.script or origin.step != "batch":
         return None
     if not records[0].may_requeue:
         return "this job may not be requeued; submit it with --requeue"
     asked = warning_signal(env, origin)
     if asked and asked.number in numbers:
-        is_relayed = script_pid == os.getpid() or procfs.handles_signal(script_pid, asked.number)
-        if asked.is_for_script and not is_relayed:
-            return (
-                f"{signal_name(asked.number)} will kill the job's script, as this launch runs in a "
-                "pipeline or a subshell; drop B: from --signal, or log with `exec > >(tee FILE)`"
-            )
         return None
     if not records[0].has_time_limit:
         return None

@@ -10,6 +10,7 @@ from functools import cache
 
 from ....errors import InputError
 from ....hostlists import expand_hostlist
+from ....system.files import read_text
 
 _PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _MAX_INCLUDE_DEPTH = 8
@@ -69,14 +70,10 @@ def _node_table(path: str) -> dict[str, str]:
 @cache
 def _lines(path: str, depth: int = 0) -> list[dict[str, str]]:
     """Return each line's fields, with their keys in lower case."""
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = re.sub(r"#.*", "", file.read()).replace("\\\n", "")
-    except OSError:
-        return []
+    text = re.sub(r"\\\r?\n", "", re.sub(r"#.*", "", read_text(path)))
     lines = []
     for line in text.splitlines():
-        if (include := re.match(r"(?i)\s*include\s+(\S+)", line)) and depth < _MAX_INCLUDE_DEPTH:
+        if (include := re.match(r"(?i)\W*include\s+(\S+)", line)) and depth < _MAX_INCLUDE_DEPTH:
             lines += _lines(os.path.join(os.path.dirname(path), include[1]), depth + 1)
         fields = re.findall(r'\b(\w+)\s*=\s*"?([^\s"]+)', line)
         lines.append({key.lower(): value for key, value in fields})
