@@ -63,7 +63,7 @@ __all__ = [
 TYPE_CHECKING = False  # Importing it from typing would cost more than this whole file.
 if TYPE_CHECKING:
     from .containers.options import container_args
-    from .diagnosis.evidence import StackGroup
+    from .diagnosis.evidence import Failure, StackGroup
     from .dist_env import init_dist_env
     from .doctor.results import Check, DoctorResult, Finding
     from .doctor.run import dist_doctor
@@ -76,7 +76,6 @@ if TYPE_CHECKING:
     from .launch.results import (
         Attempt,
         EachResult,
-        Failure,
         LaunchError,
         NodeResult,
         RankResult,
@@ -104,7 +103,7 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "containers.options": ["container_args"],
-        "diagnosis.evidence": ["StackGroup"],
+        "diagnosis.evidence": ["Failure", "StackGroup"],
         "dist_env": ["init_dist_env"],
         "doctor.results": ["Check", "DoctorResult", "Finding"],
         "doctor.run": ["dist_doctor"],
@@ -117,7 +116,6 @@ else:
         "launch.results": [
             "Attempt",
             "EachResult",
-            "Failure",
             "LaunchError",
             "NodeResult",
             "RankResult",

@@ -91,6 +91,8 @@ def dist_env_changes(
 
     if is_scheduler_task(job):
         _warn_if_gpu_is_hidden(job, scheduler)
+    if is_alone or not job.launcher or is_scheduler_task(job):
+        _warn_if_ranks_are_replaced(scheduler, changes)
     if not job.launcher:
         warn_if_not_exported(scheduler)
     needed = {name: value for name, value in changes.items() if value is not None or name in env}
@@ -137,6 +139,14 @@ def _as_only_rank(job: Job) -> Job:
         "node_rank": 0,
     }
     return with_facts(job, **{field: (value, "it runs alone") for field, value in facts.items()})
+
+
+def _warn_if_ranks_are_replaced(scheduler: Scheduler, changes: Changes) -> None:
+    rank, size = scheduler.env.get("RANK"), scheduler.env.get("WORLD_SIZE")
+    if not rank or not size or size == "1" or scheduler.is_inherited("RANK"):
+        return
+    if (rank, size) != (changes.get("RANK"), changes.get("WORLD_SIZE")):
+        warn(f"replacing RANK={rank!r} and WORLD_SIZE={size!r}, which no known launcher set")
 
 
 def _warn_if_gpu_is_hidden(job: Job, scheduler: Scheduler) -> None:

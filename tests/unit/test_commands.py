@@ -153,22 +153,64 @@ def test_a_script_that_calls_a_launcher_must_give_it_the_node(plan, name):
 @pytest.mark.parametrize(
     ("line", "options", "warning"),
     [
-        ("accelerate launch x.py", {"gpus": 0}, "give it --cpu"),
         ("accelerate launch --cpu x.py", {"gpus": 0}, ""),
-        ("torchrun --standalone x.py", {}, "a separate copy on each node"),
+        ("torchrun --nnodes 2 --nproc-per-node 2 x.py --standalone", {}, ""),
+        ("torchrun --standalone x.py", {"nodes": 1}, ""),
         ("torchrun x.py", {"framework": "torch"}, "starts torchrun once for each rank"),
         ("python mpi.py", {}, "only dist_mpirun"),
-        ("python light.py", {"requeue_on": "USR1"}, "only under --for lightning"),
-        ("python light.py", {"requeue_on": "USR1", "framework": "lightning"}, ""),
-        ("python light.py", {}, ""),
         ("true", {"nproc_per_node": 3}, "n[1-2]: 3 ranks share 2 GPU(s)"),
     ],
 )
 def test_warnings(plan, line, options, warning):
     Path("mpi.py").write_text("from mpi4py import MPI")
-    Path("light.py").write_text("import os\nimport lightning.pytorch as pl")
     _, messages = plan(line, **options)
     assert warning in messages if warning else not messages
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "remedy"),
+    [
+        ("accelerate launch x.py", {"gpus": 0}, "give it --cpu"),
+        ("torchrun --standalone x.py", {}, "`dist_run -- torchrun train.py`"),
+        ("torchrun --rdzv_backend c10d --rdzv_endpoint=localhost:0 x.py", {}, "cannot join the 2"),
+        ("torchrun --master-addr 127.0.0.1 x.py", {}, "cannot join the 2"),
+        ("torchrun --nnodes=1 x.py", {}, "cannot join the 2"),
+        ("srun -l python x.py", {}, "`dist_run -- python train.py`"),
+        ("bash -c 'cd /; srun python x.py'", {}, "leave srun and its options out"),
+        ("mpirun -np 4 ./x", {}, "`dist_mpirun -- python train.py`"),
+    ],
+)
+def test_a_launch_that_cannot_work_as_meant_is_refused(plan, line, options, remedy):
+    with pytest.raises(InputError) as caught:
+        plan(line, **options)
+    assert remedy in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        ({"a.py": "import lightning"}, "python a.py"),
+        ({"a.py": "import torch, lightning as L"}, "python -u a.py"),
+        ({"a.py": "def f():\n    from pytorch_lightning.cli import X"}, "bash -c 'python a.py'"),
+        ({"a.py": "from b import c", "b.py": "import lightning.pytorch"}, "python a.py"),
+        ({"p/__main__.py": "from . import c", "p/c.py": "import lightning"}, "python -m p"),
+    ],
+)
+def test_lightning_gets_to_see_the_scheduler(plan, files, line):
+    Path("p").mkdir()
+    for name in files:
+        Path(name).write_text("import torch")
+    assert "TORCHELASTIC_RUN_ID" in plan(line)[0]
+    for name, text in files.items():
+        Path(name).write_text(text)
+    text, messages = plan(line)
+    assert ("TORCHELASTIC_RUN_ID" in text, messages) == (False, "")
+
+
+@pytest.mark.parametrize(("name", "status"), [("x.py", 127), ("./x.py", 126)])
+def test_a_python_file_as_the_command_shows_the_line_to_type(name, status):
+    Path("x.py").write_text("pass")
+    assert f"`dist_run -- python {name}`" in cli("run", name, status=status).stderr
 
 
 def test_a_launcher_that_only_shows_at_run_time_is_a_warning():

@@ -299,3 +299,11 @@ def test_a_nodes_docker_containers_share_the_jobs_memory(monkeypatch):
     monkeypatch.setenv("PATH", os.getcwd())
     plan = dist_run(["true"], container="a", nproc_per_node=4, dry_run=True, capture_output=True)
     assert f"--memory={2 * 2**30} " in plan.stdout
+
+
+def test_a_value_in_nccls_file_keeps_its_bytes():
+    Path("n.conf").write_bytes(b"NCCL_DEBUG_FILE=/tmp/caf\xc3\xa9\xff.log\n")
+    for locale in ("C", "C.UTF-8"):
+        env = {"NCCL_CONF_FILE": Path("n.conf").absolute(), "LC_ALL": locale}
+        printed = cli("container-args", "--runtime=podman", env=env).stdout
+        assert b"=/tmp/caf\xc3\xa9\xff.log\n" in printed.encode(errors="surrogateescape")

@@ -131,3 +131,37 @@ def test_statuses_of_commands_that_cannot_start(subcommand):
     Path("crlf").chmod(0o755)
     assert "CRLF" in cli(subcommand, "--", "./crlf", status=127).stderr
     assert "must follow" in cli(subcommand, "--", status=2).stderr
+
+
+WORKERS = """
+import multiprocessing, os, sys, disthelpers
+SHOW = "import disthelpers as d; print(*map(d.init_dist_env().get, ['RANK', 'WORLD_SIZE']))"
+
+def work(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="5")
+    try:
+        exec(SHOW)
+    except disthelpers.InputError as error:
+        print(error)
+
+if __name__ == "__main__":
+    if sys.argv[1] == "prepared":
+        disthelpers.init_dist_env()
+    for rank, method in enumerate(["spawn", "fork"]):
+        worker = multiprocessing.get_context(method).Process(target=work, args=[rank])
+        worker.start()
+        worker.join()
+"""
+
+
+@pytest.mark.parametrize("env", [{}, LOCAL_STEP | USERS])
+def test_a_spawned_worker_keeps_its_rank(env):
+    Path("workers.py").write_text(WORKERS)
+    done = run(sys.executable, "workers.py", "prepared", env=env)
+    assert (done.stdout, done.stderr) == ("0 5\n1 5\n", "")
+
+
+def test_spawned_workers_without_a_head_do_not_each_run_alone():
+    Path("workers.py").write_text(WORKERS)
+    done = run(sys.executable, "workers.py", "unprepared")
+    assert done.stdout.count("call init_dist_env before you start workers") == 2

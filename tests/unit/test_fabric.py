@@ -21,6 +21,10 @@ pytestmark = pytest.mark.usefixtures("own_home")
 EFA = "FI_PROVIDER=efa FI_EFA_FORK_SAFE=1 FI_EFA_USE_HUGE_PAGE=0"
 SLINGSHOT = """NCCL_NET_GDR_LEVEL=PHB NCCL_CROSS_NIC=1 FI_CXI_DISABLE_HOST_REGISTER=1
     FI_CXI_DEFAULT_CQ_SIZE=131072 FI_CXI_RX_MATCH_MODE=hybrid FI_MR_CACHE_MONITOR=userfaultfd"""
+MPI_RANK = parse(
+    """OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1
+    OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1"""
+)
 ROCM = "HSA_FORCE_FINE_GRAIN_PCIE=1 MIOPEN_USER_DB_PATH=CACHE MIOPEN_CUSTOM_CACHE_DIR=CACHE"
 
 
@@ -61,8 +65,7 @@ def values(*presets, **options):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_auto_on_each_machine(build, interface, expected):
-    control = f"""NCCL_SOCKET_IFNAME=={interface} GLOO_SOCKET_IFNAME={interface}
-        OMPI_MCA_btl_tcp_if_include={interface}"""
+    control = f"NCCL_SOCKET_IFNAME=={interface} GLOO_SOCKET_IFNAME={interface}"
     tree = build("tree")
     assert values(sysroot=tree) == parse(f"{expected} {control}")
     for line in explain(plan_fabric([], os.environ, sysroot=tree)).splitlines():
@@ -104,6 +107,8 @@ def test_tcp_is_never_slower_than_nccls_own_choice(speeds, presets, nccl, mpi):
         tree.interface(name, f"000{index}000A", is_default=name == "eth0", speed=speed)
     if presets:
         tree.adapter("mlx5_0", "18:00.0", "InfiniBand 100")
+    assert "OMPI_MCA_btl_tcp_if_include" not in values(*presets, sysroot=tree)
+    os.environ.update(MPI_RANK)
     found = values(*presets, sysroot=tree)
     assert (found["NCCL_SOCKET_IFNAME"], found["OMPI_MCA_btl_tcp_if_include"]) == (nccl, mpi)
     assert found["GLOO_SOCKET_IFNAME"] == "eth0"
@@ -328,3 +333,17 @@ def test_odd_files_never_cause_a_traceback(tmp_path_factory, build, random):
             path.write_bytes(odd)
     env = {**os.environ, "NCCL_IB_HCA": "mlx5_1", "NCCL_IB_GID_INDEX": "3", "NCCL_VERSION": "2.18"}
     assert explain(plan_fabric([], env, sysroot=tree)).startswith("Hardware\n")
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "lsf"])
+def test_a_script_that_cannot_ask_its_nodes_exports_nothing_of_its_own_host(scheduler):
+    job = BATCH if scheduler == "slurm" else {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 1 b 1"}
+    env = job | {"PATH": "/nowhere"}
+
+    def exported(**more):
+        found = json.loads(cli("fabric", "efa", "--format=json", env=env | more).stdout)
+        return {name: it for name, it in found.items() if not name.startswith("DISTHELPERS_")}
+
+    assert exported() == parse(EFA)
+    named = parse(f"{EFA} NCCL_SOCKET_IFNAME==lo GLOO_SOCKET_IFNAME=lo")
+    assert exported(DISTHELPERS_INTERFACE="lo") == named

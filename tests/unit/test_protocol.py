@@ -40,6 +40,7 @@ def spec_with(text):
         grace=1.5,
         grace_after_cancel=2,
         cpus="0",
+        uncounted_hosts=["n2"],
     )
 
 

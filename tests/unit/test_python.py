@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import typing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -283,3 +284,18 @@ def test_records_are_dataclasses_to_the_standard_library():
     for arguments, keywords in [((), {}), ("abcd", {}), ("a", {"name": "b"}), ("a", {"x": 1})]:
         with pytest.raises(TypeError, match="Node takes the fields name, slots, gpus"):
             Node(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("name", disthelpers.__all__)
+def test_the_type_hints_of_every_public_name_can_be_read(name):
+    value = getattr(disthelpers, name)
+    if sys.version_info < (3, 10) or typing.get_origin(value):  # 3.9 cannot evaluate `int | None`.
+        assert callable(value)
+        return
+    for item in (value, *(it for it in vars(value).values() if inspect.isfunction(it))):
+        assert typing.get_type_hints(item).keys() >= getattr(item, "__annotations__", {}).keys()
+
+
+def test_no_two_records_share_a_default():
+    disthelpers.Job("local", "local").sources["a"] = "b"
+    assert disthelpers.Job("local", "local").sources == {}

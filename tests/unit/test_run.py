@@ -22,6 +22,7 @@ from harness import (
     text_of,
     wait_for_line,
 )
+from terminal import Terminal
 
 from disthelpers import DistHelpersError, dist_each, dist_run
 from disthelpers.system.processes import signal_processes, tagged_targets
@@ -367,3 +368,50 @@ def test_tagged_processes_are_signalled_parents_first(monkeypatch):
         pids = [int(pid) for (pid,) in await_ranks(12)]
         assert not signal_processes(tagged_targets(tag, signal.SIGTERM), signal.SIGTERM)
     assert order == pids
+
+
+def test_a_report_tells_of_the_new_launch_from_its_start():
+    cli("run", "--report=report", "true")
+    cli("run", "--report=report", "cp", "report", "meanwhile")
+    assert json.loads(text_of("meanwhile"))["outcome"] == "unfinished"
+    assert json.loads(text_of("meanwhile"))["status"] != 0
+    assert json.loads(text_of("report"))["outcome"] == "succeeded"
+
+
+def test_each_launch_has_log_files_of_its_own():
+    launch = "dist_run --nproc-per-node 1 --log-dir logs -- echo"
+    in_shell("bash", f"for name in a b; do {launch} $name & done; wait; {launch} c")
+    logs = {path.name: path.read_text() for path in Path("logs").iterdir()}
+    assert sorted(logs.values()) == ["a\n", "b\n", "c\n"]
+    assert logs["local.launch3.attempt1.rank0.log"] == "c\n"
+
+
+def test_launches_at_the_same_time_take_different_gpus():
+    rank = "echo $CUDA_VISIBLE_DEVICES >$0; until [ -s a -a -s b -a -s c ]; do sleep 0.01; done"
+    script = f"for name in a b c; do dist_run --nproc-per-node 1 sh -c '{rank}' $name & done; wait"
+    own = os.urandom(4).hex()  # Other tests mark GPUs too.
+    done = in_shell("bash", script, env={"CUDA_VISIBLE_DEVICES": f"GPU-{own}0,GPU-{own}1"})
+    assert {text_of(name).split(",")[0] for name in "abc"} == {f"GPU-{own}0", f"GPU-{own}1"}
+    assert done.stderr.count("another launch of this job also uses GPU") == 1
+
+
+def test_miopens_cache_ends_with_the_launch():
+    rank = "mkdir $MIOPEN_USER_DB_PATH && touch $MIOPEN_USER_DB_PATH/db; disthelpers exec -- "
+    rank += "printenv MIOPEN_CUSTOM_CACHE_DIR MIOPEN_USER_DB_PATH"
+    options = "--fabric=rocm", "--nproc-per-node=1", "--no-label"
+    (directory,) = set(cli("run", *options, "sh", "-ec", rank).stdout.split())
+    assert directory.startswith("/tmp/miopen-")
+    assert not Path(directory).exists()
+
+
+def test_ranks_go_on_after_ctrl_z_and_fg():
+    rank = "echo up; until [ -e go ]; do sleep 0.02; done; echo finished"
+    with Terminal(["bash", "--norc", "-i"]) as terminal:
+        Path("rank").write_text(rank)
+        terminal.type(f"{BIN}/disthelpers run --nproc-per-node 1 --node-timeout 1 -- sh rank")
+        terminal.expect("] up")
+        terminal.type("\x1a")
+        terminal.expect("Stopped")
+        terminal.type("sleep 4; touch go; fg; echo status $?; exit")  # Well past the time-out.
+        terminal.expect("finished")
+        terminal.expect("status 0")

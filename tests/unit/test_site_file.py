@@ -87,7 +87,8 @@ def test_user_beats_site_beats_preset():
     assert "NCCL_IB_SL" not in found
     forced = fabric_env(sysroot=tree, force=True)
     assert (forced["NCCL_IB_HCA"], forced["NCCL_IB_SL"]) == ("mlx5_0", "1")
-    assert "NCCL_IB_TC" not in fabric_env("auto", sysroot=tree)
+    assert fabric_env("auto", sysroot=tree)["NCCL_IB_TC"] == "52"
+    assert "NCCL_IB_TC" not in fabric_env("none", sysroot=tree)
 
 
 def test_a_site_may_pick_the_interface():
@@ -264,3 +265,16 @@ def test_a_value_keeps_its_bytes_in_an_ascii_locale():
     Path("site.env").write_bytes("NOTE=Zoë\n".encode())
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "NOTE='Zoë'" in cli("fabric", "site.env", env=env, encoding="utf-8").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [(["efa"], "41 efa None"), (["mine"], "52 None Socket"), (["none", "mine"], "52 None None")],
+)
+def test_arguments_replace_only_the_sites_presets(arguments, expected):
+    Path("site").write_text("NCCL_IB_TC=41\n")
+    Path("mine").write_text("NCCL_IB_TC=52\n")
+    os.environ["DISTHELPERS_FABRIC"] = "tcp:site"
+    found = fabric_env(*arguments, sysroot=dgx_h100("tree"))
+    shown = (str(found.get(name)) for name in ("NCCL_IB_TC", "FI_PROVIDER", "NCCL_NET"))
+    assert " ".join(shown) == expected

@@ -1,6 +1,7 @@
 """Standard input on this machine alone. The cluster tests add nodes and a terminal."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import cli, in_shell, text_of
@@ -10,9 +11,41 @@ from disthelpers import InputError, dist_each, dist_run
 RUN = "run", "--quiet", "--no-label", "--nproc-per-node=2"
 
 
-def test_input_that_nobody_gets_is_a_warning_and_stays_unread():
-    done = in_shell("bash", "dist_each -- cat; cat; dist_each -- cat", input="kept\n")
-    assert (done.stdout, done.stderr.count("use --stdin")) == ("kept\n", 1)
+LAUNCHES = ["dist_run --quiet --no-label --nproc-per-node 2", "dist_each --no-label"]
+SOURCES = ["{ LINES; } <input", "cat input | { LINES; }"]
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_script_on_standard_input_runs(launch):
+    in_shell("bash", f"{launch} -- bash -s <<<'touch ran; exit 7'", status=7)
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_loop_around_a_launch_keeps_the_lines_that_no_rank_reads(launch, source):
+    Path("input").write_text("a\nb\nc\n")
+    loop = f"while read -r line; do {launch} -- true; echo $line; done"
+    assert in_shell("bash", source.replace("LINES", loop)).stdout == "a\nb\nc\n"
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_script_goes_on_where_the_ranks_stopped_reading(source):
+    Path("input").write_text("a\nb\nc\n")
+    lines = f"{LAUNCHES[0]} -- sh -c 'read x; echo got $x'; cat"
+    assert in_shell("bash", source.replace("LINES", lines)).stdout == "got a\ngot a\nb\nc\n"
+
+
+def test_input_that_comes_late_arrives():
+    script = f"{{ until [ -e up ]; do sleep 0.01; done; echo late; }} | {LAUNCHES[0]}"
+    assert in_shell("bash", f"{script} -- sh -c 'touch up; cat'").stdout == "late\nlate\n"
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_attempt_reads_the_same_input(source):
+    Path("input").write_text("echo try; exit 1\n")
+    line = "dist_run --no-label --nproc-per-node 1 --retries 1 --wait 0 -- bash -s"
+    assert in_shell("bash", source.replace("LINES", line), status=1).stdout == "try\ntry\n"
 
 
 def test_all_ranks_get_all_bytes_and_so_does_a_retry():

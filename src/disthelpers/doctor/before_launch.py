@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..diagnosis.evidence import Failure
 from ..errors import Cancelled
 from ..hostlists import compress_hostlist
 from ..launch.coordinator.attempts import RunPlan, use_spare
@@ -9,7 +10,7 @@ from ..launch.coordinator.context import LaunchContext
 from ..launch.coordinator.layout import Layout
 from ..launch.options import Command
 from ..launch.protocol import Examine, LaunchSpec
-from ..launch.results import Failure, RunResult
+from ..launch.results import RunResult
 from ..rendezvous.framework_choice import script_to_run
 from ..system.log import STDERR, report_failure, wants_colour
 from ..system.record import Record

@@ -25,8 +25,11 @@ def is_users_worker(job: Job, scheduler: Scheduler) -> bool:
     at_start = procfs.initial_environment(os.getpid())
     if any(at_start.get(name) != env[name] for name in changed):
         return True
-    # mpirun passes on what the job's script has exported, and we cannot tell that apart.
-    can_tell = job.launcher in ("alone", "dist_run") or is_scheduler_task(job)
+    if job.launcher == "dist_run":
+        return True
+    # A job's script may have exported them. Only the process that the scheduler started can tell.
+    is_direct = job.context != "task" or is_scheduler_task(job)
+    can_tell = is_direct and any(map(scheduler.is_inherited, scheduler.rank_aliases))
     return can_tell and not all(map(scheduler.is_inherited, changed))
 
 

@@ -11,16 +11,6 @@ from ..errors import DistHelpersError
 from ..system.literals import Outcome
 from ..system.record import Record
 
-__all__ = [
-    "Attempt",
-    "EachResult",
-    "Failure",
-    "LaunchError",
-    "NodeResult",
-    "RankResult",
-    "RunResult",
-]
-
 _R = TypeVar("_R", bound=Record)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from ..diagnosis.evidence import Failure
 from ..errors import DistHelpersError, InputError
 from ..job.model import with_all_nodes
 from ..system.log import STDOUT, report_failure, warn
@@ -19,7 +20,7 @@ from .coordinator.planning import find_layout
 from .coordinator.requeue import Requeue
 from .coordinator.stdin import standard_input
 from .protocol import Examine, LaunchSpec, Output, RunRanks
-from .results import Failure, RunResult, run_result_from_json
+from .results import RunResult, run_result_from_json
 
 if TYPE_CHECKING:
     from .coordinator.report_file import ReportFile

@@ -56,8 +56,8 @@ def read_stream(stream: BinaryIO, name: str) -> Iterator[str]:
         raise InputError(f"cannot read {name}: it is larger than {_MAX_BYTES >> 20} MiB")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = content.decode("utf-16", "replace").encode()
-    # Files that were joined have marks in the middle.
-    lines = io.StringIO(os.fsdecode(content.replace(codecs.BOM_UTF8, b"")), newline=None)
+    content = re.sub(rb"(?<![^\r\n])(\xef\xbb\xbf)+", b"", content)  # Joined files have several.
+    lines = io.StringIO(os.fsdecode(content), newline=None)
     return (line.removesuffix("\n") for line in lines)
 
 

@@ -1,11 +1,14 @@
-"""A job script of release 0.1.0, with that release's shell file. See tests/unit/release_0_1_0."""
+"""A job script of release 0.2.0, with that release's shell file. See tests/unit/releases."""
 
 import json
 
-from cluster.outputs import expected_sums, sums
+import pytest
+from cluster.outputs import PROGRAMS, expected_sums, sums
 from harness import ROOT, text_of
+from shapes import shape
 
-SCRIPT = f"""source {ROOT}/tests/unit/release_0_1_0/dist_helpers.sh
+RELEASE = ROOT / "tests/unit/releases/0.2.0"
+SCRIPT = f"""source {RELEASE}/dist_helpers.sh
     load_fabric_env; init_node_info; init_dist_env; dist_doctor --json >doctor
     srun disthelpers exec -- python examples/sum_ranks.py >exec
     dist_each -- printenv NODE_RANK >each
@@ -30,3 +33,15 @@ def test_a_job_script(cluster):
     assert (report["job_id"], report["exclude"]) == (job.id, ["gpu2"])
     assert (report["failure"]["rank"], report["failure"]["host"]) == (3, "gpu2")
     assert job.output.endswith("--exclude=gpu2\n")
+
+
+@pytest.mark.framework
+def test_the_status_json_has_all_that_a_stored_one_has(cluster):
+    script = f"""source {RELEASE}/dist_helpers.sh
+        dist_run -- python {PROGRAMS}/saver.py TERM 0 &
+        until [ -s up0 ] && [ -s up1 ]; do sleep 0.1; done
+        dist_status --json >status; kill $!"""
+    cluster.sbatch("-N2", script)
+    old, new = (json.loads(text_of(path)) for path in (RELEASE / "status.json", "status"))
+    assert shape(new) >= shape(old)
+    assert new["version"] == old["version"]
