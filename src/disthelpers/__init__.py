@@ -4,7 +4,7 @@ The names in ``__all__`` are the public interface. Each loads its module on firs
 imports are slow on cluster file systems.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Attempt",

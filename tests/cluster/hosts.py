@@ -140,6 +140,18 @@ class Hosts:
             self.run("ip", "link", "set", interface, "up", on=node)
 
     @contextmanager
+    def renamed(self, host, interface, name):
+        def rename(old, new):
+            steps = f"link set {old} down", f"link set {old} name {new}", f"link set {new} up"
+            self._ip(self._pids[host], *steps)
+
+        rename(interface, name)
+        try:
+            yield
+        finally:
+            rename(name, interface)
+
+    @contextmanager
     def packets_lost(self, node):
         """Drop a node's packets in the switch, so that neither end of a connection is told."""
         port = f"link set eth0-{self._pids[node]}"

@@ -19,14 +19,14 @@ SAVER = f"python {PROGRAMS}/saver.py"
 
 
 class Pair:
-    """The same script as two jobs. LAUNCH stands for the launcher, to which `ours` adds options."""
+    """The same script as two jobs. LAUNCH stands for the launcher."""
 
-    def __init__(self, cluster, script, header="", ours=""):
+    def __init__(self, cluster, script, header=""):
         self.cluster, self.jobs = cluster, {}
         for (side, launch), nodes in zip(LAUNCHES.items(), (cluster.nodes[:2], cluster.nodes[2:4])):
             shutil.rmtree(side, ignore_errors=True)
             Path(side).mkdir()
-            line = script.replace("LAUNCH", f"{launch} {ours if side == 'ours' else ''}")
+            line = script.replace("LAUNCH", launch)
             options = f"-N2 -w{','.join(nodes)} {header}"
             self.jobs[side] = cluster.submit(options, f"{SOURCE}cd {side}\n{line}")
 
@@ -131,7 +131,7 @@ def test_one_rank_fails_while_the_other_saves(cluster, name):
     ],
 )
 def test_a_failure_fails_the_job_and_its_step(cluster, script, status):
-    srun, ours = Pair(cluster, script, ours="--stdin all").compare(
+    srun, ours = Pair(cluster, script).compare(
         srun_saves=0, srun_succeeds=False
     )
     assert ours.status == srun.status == status

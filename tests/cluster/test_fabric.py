@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 from cluster.outputs import SOURCE, expected_sums, sums
-from machines import dgx_a100, dgx_h100
+from harness import wait_for_line
+from machines import H100_COMPUTE, dgx_a100, dgx_h100
 
 MPI_SUM = """
 from mpi4py import MPI
@@ -23,9 +24,9 @@ def test_gloo_needs_only_the_fabric_variables(cluster):
 
 
 @pytest.mark.parametrize("mpirun", ["openmpi4"], indirect=True)
-def test_open_mpi_needs_only_the_fabric_variables(cluster, mpirun):
+def test_an_mpi_rank_needs_only_the_fabric_variables(cluster, mpirun):
     Path("sum.py").write_text(MPI_SUM)
-    script = f"{SOURCE}load_fabric_env; {mpirun} /usr/bin/python3 sum.py"
+    script = f"{SOURCE}load_fabric_env; {mpirun} disthelpers exec -- /usr/bin/python3 sum.py"
     output = cluster.sbatch("-N3 --ntasks-per-node=1", script).output
     assert sums(output) == expected_sums("gpu1", "gpu2", "gpu10")
 
@@ -33,9 +34,9 @@ def test_open_mpi_needs_only_the_fabric_variables(cluster, mpirun):
 @pytest.mark.parametrize(
     "order", ["load_fabric_env site.env; init_dist_env", "load_fabric_env site.env"]
 )
-def test_exec_recomputes_on_each_node_what_plain_srun_spreads(cluster, order):
+def test_exec_sets_on_each_node_what_the_script_could_not_export(cluster, order):
     Path("site.env").write_text("NCCL_DEBUG_FILE=/tmp/$SLURMD_NODENAME.log\n")
-    show = "sh -c 'echo $(hostname) ${NCCL_IB_HCA-none} $NCCL_DEBUG_FILE $UCX_NET_DEVICES'"
+    show = "sh -c 'echo $(hostname) ${NCCL_IB_HCA-none} ${NCCL_DEBUG_FILE-none} $UCX_NET_DEVICES'"
     script = f"""{SOURCE}{order}; export UCX_NET_DEVICES=mine
         srun {show} | sort; srun disthelpers exec -- {show} | sort"""
     with cluster.hardware("gpu1", dgx_a100("a100")), cluster.hardware("gpu2", dgx_h100("h100")):
@@ -43,7 +44,7 @@ def test_exec_recomputes_on_each_node_what_plain_srun_spreads(cluster, order):
     a100 = "=" + ",".join(f"mlx5_{n}" for n in (0, 1, 2, 3, 6, 7, 8, 9))
     h100 = "=" + ",".join(f"mlx5_{n}" for n in (0, 3, 4, 5, 6, 9, 10, 11))
     assert sorted(lines[:3]) == [
-        f"{n} {a100} /tmp/gpu1.log mine" for n in ("gpu1", "gpu10", "gpu2")
+        f"{n} none none mine" for n in ("gpu1", "gpu10", "gpu2")
     ]
     assert sorted(lines[3:]) == [
         f"gpu1 {a100} /tmp/gpu1.log mine",
@@ -59,9 +60,28 @@ def test_site_values_reach_nodes_that_lack_the_file(cluster):
 
 
 def test_the_interface_setting_is_spelled_for_each_library(cluster):
-    names = "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME OMPI_MCA_btl_tcp_if_include"
+    names = "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME"
     script = f"{SOURCE}load_fabric_env; init_dist_env; printenv {names}"
-    assert cluster.sbatch("-N2", script).output == "=ib0\neth0\neth0,ib0\n"
+    assert cluster.sbatch("-N2", script).output == "=ib0\neth0\n"
     for name in ("eth0", "ib0"):
         env = {"DISTHELPERS_INTERFACE": name}
-        assert cluster.sbatch("-N2", script, env=env).output == f"={name}\n{name}\n{name}\n"
+        assert cluster.sbatch("-N2", script, env=env).output == f"={name}\n{name}\n"
+
+
+def test_under_salloc_the_nodes_decide_and_not_the_login_host(cluster):
+    script = f"{SOURCE}load_fabric_env; srun printenv NCCL_IB_HCA GLOO_SOCKET_IFNAME"
+    one, two = (cluster.hardware(node, dgx_h100(node)) for node in ("gpu1", "gpu2"))
+    with cluster.renamed("login", "eth0", "eno1"), one, two:
+        lines = cluster.salloc("-N2", script).stdout.split()
+    assert sorted(lines) == ["=" + ",".join(f"mlx5_{n}" for n in H100_COMPUTE)] * 2 + ["eth0"] * 2
+
+
+def test_a_node_that_does_not_answer_leaves_the_interface_unnamed(cluster):
+    script = f"""{SOURCE}echo >up; until [ -e go ]; do sleep 0.02; done
+        DISTHELPERS_TIMEOUT=2 load_fabric_env; echo ${{GLOO_SOCKET_IFNAME-unset}} >seen"""
+    job = cluster.submit("-N2", script)
+    wait_for_line("up")
+    with cluster.slurmd_paused("gpu2"):
+        Path("go").touch()
+        assert wait_for_line("seen") == "unset"
+    assert "of 2 nodes told srun" in cluster.wait(job).output

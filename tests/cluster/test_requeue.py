@@ -143,15 +143,86 @@ def test_a_requeue_that_cannot_come_is_announced(cluster, header, line, warning)
     assert warning in output if warning else "warning" not in output
 
 
-def test_a_pipeline_that_would_lose_the_signal_is_announced(cluster):
-    script = f"#!/bin/bash\n#SBATCH --signal=B:USR1\n{RUN}--requeue-on USR1 true | cat"
-    assert "as this launch runs in a pipeline" in cluster.sbatch("", script).output
+HEADER = "#!/bin/bash\n#SBATCH --signal=B:USR1@60\nset -eo pipefail\n"
+FORMS = ["{} | tee log", "({})", "x=$({})", "{} 2>&1 | grep -v x | tee log", "{} & wait $!"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ranks_save_and_requeue_behind_a_pipe_or_in_a_subshell(cluster, form):
+    script = HEADER + SOURCE + form.format(f"dist_run --requeue-on USR1 {SAVER} USR1 0.5")
+    cluster.finish_requeued(warned(cluster, script, "--batch", "--signal=USR1"))
+    assert [text_of(f"got{rank}") for rank in range(2)] == ["USR1\n"] * 2
+    assert Path("saved0").exists() and Path("saved1").exists()
+
+
+@pytest.mark.parametrize("form", ["{}", "{} | tee log"])
+@pytest.mark.parametrize("launch", ["dist_run", "dist_each"])
+def test_an_exit_on_the_jobs_warning_is_no_success(cluster, launch, form):
+    rank = "sh -c 'trap \"echo >saved$NODE_RANK; exit 0\" USR1; echo >up$NODE_RANK; sleep 300 & wait'"
+    script = f"{HEADER}{SOURCE}{form.format(f'{launch} -- {rank}')}; echo published"
+    output = cluster.wait(warned(cluster, script, "--batch", "--signal=USR1"), status=138).output
+    assert "published" not in output
+    assert "may have only saved" in output
+    assert Path("saved0").exists() and Path("saved1").exists()
+
+
+def test_nor_is_it_if_the_warning_was_asked_for_on_the_command_line(cluster):
+    job = cluster.submit(f"{JOB} --time=9 --signal=USR1@120", f"{RUN}{SAVER} USR1 0")
+    await_ranks(2, "up{}")
+    cluster.set_time_left(job, 100)
+    cluster.wait(job, status=138)
+
+
+def test_a_signal_for_the_ranks_alone_long_before_the_end_is_no_warning(cluster):
+    cluster.wait(warned(cluster, f"{RUN}{SAVER} USR2 0", "--signal=USR2"), status=0)
+
+
+def test_no_node_is_blamed_for_a_rank_without_a_handler(cluster):
+    job = warned(cluster, f"{RUN}{SAVER} USR2 0", "--signal=USR1")
+    assert "no handler for SIGUSR1" in cluster.wait(job, status=138).output
+    assert report()["exclude"] == []
+
+
+@pytest.mark.framework
+def test_lightning_saves_and_requeues_with_no_option_of_ours(cluster):
+    Path("train.py").write_text(
+        """if 1:
+        import os, time, torch, lightning
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch):
+                if "SLURM_RESTART_COUNT" in os.environ:
+                    print("resumed at step", self.global_step, flush=True)
+                    os._exit(0)
+                if self.global_step:
+                    print(file=open("up0", "w"), flush=True)
+                time.sleep(0.1)
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        trainer = lightning.Trainer(max_epochs=-1, enable_progress_bar=False, logger=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9999, 1)))"""
+    )
+    script = f"#!/bin/bash\n#SBATCH --signal=USR1@90\n{SOURCE}dist_run -- python train.py"
+    job = cluster.submit("-N1 --requeue --open-mode=append", script)
+    await_ranks(1, "up{}")
+    cluster.run("scancel", "--signal=USR1", job)
+    output = cluster.finish_requeued(job)
+    assert re.search("resumed at step [1-9]", output), output
+    assert "--exclude" not in output
 
 
 def test_a_wrapper_with_an_exit_trap_passes_the_warning_on(cluster):
     Path("wrapper").write_text(f"trap 'echo cleaning' EXIT; python {PROGRAMS}/saver.py USR1 0")
     job = warned(cluster, f"{RUN}bash wrapper", "--batch", "--signal=USR1")
-    assert "if they only saved, use --requeue-on" in cluster.wait(job).output
+    assert "add --requeue-on USR1" in cluster.wait(job, status=138).output
+    assert Path("saved1").exists()
 
 
 def test_a_warning_that_came_before_the_launch_counts(cluster):

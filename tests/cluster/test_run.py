@@ -327,3 +327,38 @@ def test_each_goes_on_without_a_node_whose_slurmd_is_down(cluster):
     output = cluster.wait(job, status=1).output
     assert sorted(re.findall(r"\[(\w+)\] here", output)) == ["gpu1", "gpu10", "gpu11"]
     assert "echo failed on gpu2: srun cannot launch" in output
+
+
+def test_a_spare_that_is_too_small_is_not_used(cluster):
+    rank = "sh -c '[ $(hostname)$RANK = gpu10 ] && kill -9 $$; echo size $WORLD_SIZE; sleep 600'"
+    script = f"{SOURCE}dist_run --spare 1 --wait 0 -- {rank}"
+    output = cluster.sbatch("-N3 --ntasks=5 --distribution=cyclic", script, status=137).output
+    assert set(re.findall(r"size \d+", output)) <= {"size 4"}
+    assert "no spare has enough slots to replace gpu1" in output
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
+    "lines",
+    [
+        '[ -n "$RANK" ] || exec torchrun --nproc-per-node 2 w.py; exec python w.py',
+        'if [ -n "$SLURM_JOB_ID" ]; then exec torchrun w.py; fi',
+    ],
+)
+def test_a_launcher_behind_a_condition_gives_each_gpu_a_worker_or_fails(cluster, lines):
+    Path("w.py").write_text(
+        "import os, time; time.sleep(2); print('worker', os.uname()[1], os.environ['LOCAL_RANK'])"
+    )
+    Path("go.sh").write_text(lines)
+    job = cluster.sbatch("-N2 --gres=gpu:2", f"{SOURCE}dist_run -- bash go.sh", status=None)
+    expected = ["gpu1 0", "gpu1 1", "gpu2 0", "gpu2 1"]
+    assert sorted(re.findall("worker (gpu.*)", job.output)) == expected or (
+        job.status == 2 and "use --for torchrun" in job.output
+    ), job.output
+
+
+def test_launches_at_the_same_time_take_different_gpus(cluster):
+    rank = "echo $CUDA_VISIBLE_DEVICES >$0; until [ -s a -a -s b ]; do sleep 0.02; done"
+    script = f"for n in a b; do dist_run --nproc-per-node 1 -- sh -c '{rank}' $n & done; wait"
+    assert "warning" not in cluster.sbatch("-N1 --gres=gpu:4", SOURCE + script).output
+    assert {text_of(name)[0] for name in "ab"} == {"0", "1"}

@@ -1,5 +1,6 @@
 """Standard input on several nodes."""
 
+import pytest
 from cluster.outputs import SOURCE
 
 
@@ -24,3 +25,26 @@ def test_one_rank_on_another_node_gets_much_input(cluster):
         "[gpu2:2] 500000",
         "[gpu2:3] 0",
     ]
+
+
+def test_a_loop_keeps_its_lines_and_a_script_reaches_all_nodes(cluster):
+    script = """printf 'a\\nb\\n' | while read -r x; do dist_run --quiet -- echo $x; done
+        dist_run --quiet -- sh -s <<<'echo c'"""
+    lines = cluster.sbatch("-N2", SOURCE + script).output.splitlines()
+    assert sorted(lines) == [f"[{rank}] {x}" for rank in ("gpu1:0", "gpu2:1") for x in "abc"]
+
+
+@pytest.mark.parametrize("mpirun", ["openmpi4", "mpich"], indirect=True)
+def test_under_mpirun_rank_0_gets_it(cluster, mpirun):
+    run = f"dist_mpirun --quiet --no-label --mpirun {mpirun.split()[0]} --"
+    script = f"seq 3 | while read -r x; do {run} true; echo $x; done; seq 50000 | {run} wc -l"
+    lines = cluster.sbatch("-N2 --ntasks-per-node=1", SOURCE + script).output.split()
+    assert sorted(line for line in lines if line.isdecimal()) == ["0", "1", "2", "3", "50000"]
+
+
+@pytest.mark.parametrize("runtime", ["podman", "apptainer"])
+def test_a_container_gets_it_and_takes_no_more(cluster, store, runtime):
+    image = store.image("shell", runtime)
+    run = f"dist_run --quiet --no-label --runtime {runtime} --container {image} --"
+    script = f"seq 3 | {{ {run} sh -c 'read x; echo got $x'; cat; }}"
+    assert cluster.sbatch("-N1", SOURCE + script).output == "got 1\n2\n3\n"

@@ -86,13 +86,32 @@ def test_the_readmes_first_command_in_a_fresh_clone(repository):
 def test_for_a_whole_cluster_offline_and_with_the_module_file(repository, tmp_path):
     run("git", "clone", "--quiet", repository, "clone")
     (recipe,) = (code for name, kind, code in doc_examples() if kind == "sh" and "ROOT" in code)
-    env = {"PATH": f"{PYTHON.parent}:{SYSTEM_PATH}", "ROOT": tmp_path / "root"}
+    env = {"PATH": f"{PYTHON.parent}:{SYSTEM_PATH}", "HOME": tmp_path}
+    root = tmp_path / "apps/disthelpers"
     run("sh", "-ec", recipe, cwd="clone", env=env, timeout=300)
     module = (ROOT / "examples/modulefile").read_text()
-    Path("module").write_text(module.replace("/opt/disthelpers", str(env["ROOT"])))
-    Path("root/site.env").write_text("NCCL_DEBUG=WARN\n")
+    Path("module").write_text(module.replace("/opt/disthelpers", str(root)))
+    (root / "site.env").write_text("NCCL_DEBUG=WARN\n")
     script = """source /usr/share/modules/init/bash; module load ./module
         source dist_helpers.sh
         dist_run --no-label -- sh -c 'echo $NCCL_DEBUG; command -v python3'"""
     output = run("bash", "-ec", script, env={"PATH": SYSTEM_PATH}).stdout
     assert output == "WARN\n/usr/bin/python3\n"
+
+
+def test_a_helper_that_lacks_a_module_names_a_command_that_works(repository):
+    run("git", "clone", "--quiet", repository, "a clone")
+    run(PYTHON, "-m", "venv", "--without-pip", "bare")
+    env = {"PATH": f"{Path('bare/bin').resolve()}:{SYSTEM_PATH}"}
+
+    def after_source(script, **options):
+        return run("bash", "-c", f". shell/dist_helpers.sh; {script}", cwd="a clone", env=env, **options)
+
+    lines = "write_hostfile --hosts 'n[1-2]' -o -", "load_fabric_env", "run_with_retry -- touch ran"
+    for line in (*lines, "expand_hostlist 'n[1-2]'"):
+        (message,) = after_source(line, status=1).stderr.splitlines()
+        assert "lacks the module" in message
+    assert not Path("a clone/ran").exists()
+    remedy = message.partition("; run: ")[2]
+    done = after_source(f"{{ {remedy}; }} >&2; expand_hostlist 'n[1-2]'", timeout=300)
+    assert done.stdout == "n1\nn2\n"

@@ -1,3 +1,4 @@
+import doctest
 import json
 import os
 import shutil
@@ -6,7 +7,7 @@ from pathlib import Path
 import machines
 import pytest
 from environments import BATCH, parse
-from harness import cli
+from harness import cli, doc_examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import H100_COMPUTE, aws, dgx_h100, laptop, mi300x, p5, roce_node, slingshot_node
@@ -347,3 +348,12 @@ def test_a_script_that_cannot_ask_its_nodes_exports_nothing_of_its_own_host(sche
     assert exported() == parse(EFA)
     named = parse(f"{EFA} NCCL_SOCKET_IFNAME==lo GLOO_SOCKET_IFNAME=lo")
     assert exported(DISTHELPERS_INTERFACE="lo") == named
+
+
+def test_the_manual_shows_what_the_presets_export():
+    (shown,) = (code for _, _, code in doc_examples() if code.startswith("$ load_fabric_env efa"))
+    for part, build in zip(shown.split("\n\n"), (p5, dgx_h100, mi300x)):
+        command, _, expected = part.strip().partition("\n")
+        found = fabric_env(command.split()[-1], sysroot=build(build.__name__))
+        lines = [f"{name}={found[name]}" for name in found if not name.startswith("DISTHELPERS_")]
+        assert doctest.OutputChecker().check_output(expected, "\n".join(lines), doctest.ELLIPSIS)

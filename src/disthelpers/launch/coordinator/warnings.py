@@ -100,7 +100,9 @@ def jobs_warning(context: LaunchContext, number: int | None) -> int | None:
     """
     if number is None or context.job.job_id is None:
         return None
-    if number == context.scheduler.warning_signal():
+    # We cannot see a submission's command line, so any signal to the job's script counts.
+    went_to_script = context.job.context == "batch" and number in context.inbox.received
+    if went_to_script or number == context.scheduler.warning_signal():
         return number
     standing = context.standing()
     return number if standing is None or standing.ends_soon or standing.is_preempted else None
