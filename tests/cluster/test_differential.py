@@ -131,9 +131,7 @@ def test_one_rank_fails_while_the_other_saves(cluster, name):
     ],
 )
 def test_a_failure_fails_the_job_and_its_step(cluster, script, status):
-    srun, ours = Pair(cluster, script).compare(
-        srun_saves=0, srun_succeeds=False
-    )
+    srun, ours = Pair(cluster, script).compare(srun_saves=0, srun_succeeds=False)
     assert ours.status == srun.status == status
     assert (
         f"DerivedExitCode={status}:0"

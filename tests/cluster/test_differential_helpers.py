@@ -55,7 +55,7 @@ def test_gloo_under_plain_srun(uneven, how):
 def test_mpirun_with_its_own_choice_of_interfaces(uneven, mpirun, choice):
     line = f'{mpirun} --mca btl_tcp_if_{choice} /usr/bin/python3 -c "{BARRIER}"'
     options = " ".join(f"--mpirun-arg={word}" for word in f"--mca btl_tcp_if_{choice}".split())
-    ours = f"dist_mpirun --no-label --mpirun mpirun.openmpi {options}"
+    ours = f"dist_mpirun --mpirun mpirun.openmpi {options}"
     ours += f' -- /usr/bin/python3 -c "{BARRIER}"'
     for script in (line, f"{HELPERS[-1]}; {line}", f"load_fabric_env; {ours}"):
         assert outcome(uneven, "sbatch", script) == (0, ["through"] * 2), script
@@ -108,7 +108,7 @@ def test_run_with_retry(uneven, line, status):
     ],
 )
 def test_helpers_that_replace_a_line(uneven, by_hand, helper, how):
-    bind = 'python -c "import socket; socket.create_server((\'\', $P)); print(1)"'
+    bind = "python -c \"import socket; socket.create_server(('', $P)); print(1)\""
     bare = outcome(uneven, how, by_hand.replace("BIND", bind))
     assert (bare[0], bool(bare[1])) == (0, True)
     assert outcome(uneven, how, helper.replace("BIND", bind)) == bare

@@ -208,3 +208,13 @@ def test_the_table_names_each_source(cluster):
     assert ["nodes", "gpu[1-2,10]", "SLURM_JOB_NODELIST"] in rows
     assert ["slots", "5,1(x2)", "SLURM_TASKS_PER_NODE"] in rows
     assert ["gpus", "2(x3)", "SLURM_GPUS_ON_NODE"] in rows
+
+
+def test_a_job_that_an_array_task_submits_is_no_part_of_the_array(cluster):
+    Path("inner").write_text(
+        f"""#!/bin/bash\n{SOURCE}dist_info --json; srun disthelpers info --json
+        dist_run --quiet --no-label -- sh -c 'disthelpers info --json; ! env | grep SLURM_ARRAY'"""
+    )
+    cluster.sbatch("--array=3", "sbatch --wait --output=inner.out inner")
+    jobs = objects(Path("inner.out").read_text())
+    assert [(job["array_job_id"], job["array_task_id"]) for job in jobs] == [(None, None)] * 3

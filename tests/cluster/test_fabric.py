@@ -43,9 +43,7 @@ def test_exec_sets_on_each_node_what_the_script_could_not_export(cluster, order)
         lines = cluster.sbatch("-N3", script).output.splitlines()
     a100 = "=" + ",".join(f"mlx5_{n}" for n in (0, 1, 2, 3, 6, 7, 8, 9))
     h100 = "=" + ",".join(f"mlx5_{n}" for n in (0, 3, 4, 5, 6, 9, 10, 11))
-    assert sorted(lines[:3]) == [
-        f"{n} none none mine" for n in ("gpu1", "gpu10", "gpu2")
-    ]
+    assert sorted(lines[:3]) == [f"{n} none none mine" for n in ("gpu1", "gpu10", "gpu2")]
     assert sorted(lines[3:]) == [
         f"gpu1 {a100} /tmp/gpu1.log mine",
         "gpu10 none /tmp/gpu10.log mine",

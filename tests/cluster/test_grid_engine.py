@@ -70,7 +70,9 @@ def test_a_warning_signal_saves_and_requeues(grid_engine):
 def test_the_limit_of_requeues_holds(grid_engine, tmp_path):
     rank = "sh -c 'trap \"exit 0\" USR2; echo run >>runs$RANK; kill -USR2 $PPID; sleep 600 & wait'"
     script = f"""{SOURCE}export XDG_STATE_HOME={tmp_path}/state
-        dist_run --nodes 1 --nproc-per-node 1 --requeue-on USR2 --max-requeues 2 -- {rank}"""
+        dist_run --nodes 1 --nproc-per-node 1 --requeue-on USR2 --max-requeues 2 -- {rank} ||
+            echo next line"""
     output = grid_engine.qsub(f"{JOB} -notify -r y", script)
     assert text_of("runs0") == "run\n" * 3, output
+    assert output.count("next line") == 1
     assert "has reached its limit of 2 requeue(s)" in output

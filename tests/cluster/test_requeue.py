@@ -158,7 +158,9 @@ def test_ranks_save_and_requeue_behind_a_pipe_or_in_a_subshell(cluster, form):
 @pytest.mark.parametrize("form", ["{}", "{} | tee log"])
 @pytest.mark.parametrize("launch", ["dist_run", "dist_each"])
 def test_an_exit_on_the_jobs_warning_is_no_success(cluster, launch, form):
-    rank = "sh -c 'trap \"echo >saved$NODE_RANK; exit 0\" USR1; echo >up$NODE_RANK; sleep 300 & wait'"
+    rank = (
+        "sh -c 'trap \"echo >saved$NODE_RANK; exit 0\" USR1; echo >up$NODE_RANK; sleep 300 & wait'"
+    )
     script = f"{HEADER}{SOURCE}{form.format(f'{launch} -- {rank}')}; echo published"
     output = cluster.wait(warned(cluster, script, "--batch", "--signal=USR1"), status=138).output
     assert "published" not in output

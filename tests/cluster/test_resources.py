@@ -107,11 +107,11 @@ def test_an_exclusive_job_from_salloc_and_one_with_dcus(cluster):
     assert "--gres=dcu:4" in plan
 
 
-def test_two_launches_on_one_gpu_are_a_warning(cluster):
+def test_only_launches_that_must_share_a_gpu_draw_a_warning(cluster):
     launch = "dist_run --nproc-per-node 1"
     script = f"""{SOURCE}{launch} sh -c 'echo >up; until [ -e done ]; do sleep 0.02; done' &
         until [ -e up ]; do sleep 0.02; done
-        {launch} true 2>same; {launch} --env CUDA_VISIBLE_DEVICES=1 true 2>own; touch done; wait
+        {launch} --env CUDA_VISIBLE_DEVICES=0 true 2>same; {launch} true 2>own; touch done; wait
         {launch} true 2>later"""
     cluster.sbatch("-N1 --gpus=2", script)
     warned = [name for name in ("same", "own", "later") if "warning" in Path(name).read_text()]

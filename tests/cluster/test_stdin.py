@@ -36,7 +36,7 @@ def test_a_loop_keeps_its_lines_and_a_script_reaches_all_nodes(cluster):
 
 @pytest.mark.parametrize("mpirun", ["openmpi4", "mpich"], indirect=True)
 def test_under_mpirun_rank_0_gets_it(cluster, mpirun):
-    run = f"dist_mpirun --quiet --no-label --mpirun {mpirun.split()[0]} --"
+    run = f"dist_mpirun --quiet --mpirun {mpirun.split()[0]} --"
     script = f"seq 3 | while read -r x; do {run} true; echo $x; done; seq 50000 | {run} wc -l"
     lines = cluster.sbatch("-N2 --ntasks-per-node=1", SOURCE + script).output.split()
     assert sorted(line for line in lines if line.isdecimal()) == ["0", "1", "2", "3", "50000"]

@@ -105,7 +105,9 @@ def test_a_helper_that_lacks_a_module_names_a_command_that_works(repository):
     env = {"PATH": f"{Path('bare/bin').resolve()}:{SYSTEM_PATH}"}
 
     def after_source(script, **options):
-        return run("bash", "-c", f". shell/dist_helpers.sh; {script}", cwd="a clone", env=env, **options)
+        return run(
+            "bash", "-c", f". shell/dist_helpers.sh; {script}", cwd="a clone", env=env, **options
+        )
 
     lines = "write_hostfile --hosts 'n[1-2]' -o -", "load_fabric_env", "run_with_retry -- touch ran"
     for line in (*lines, "expand_hostlist 'n[1-2]'"):

@@ -16,8 +16,8 @@ from .variables import Environment
 def current_job(env: Mapping[str, str] | None = None) -> Job:
     """Describe the job that this process runs in, or this machine alone outside any job.
 
-    A task asks no central scheduler, so any number may call this at once. Outside a task, it asks
-    the scheduler for what the environment lacks.
+    A task asks no central scheduler, so any number may call this at once, unless it has array ids
+    that may be another job's. Outside a task, it asks the scheduler for what the environment lacks.
 
     Args:
         env: The variables to read, in place of ``os.environ``.
@@ -25,11 +25,11 @@ def current_job(env: Mapping[str, str] | None = None) -> Job:
     Raises:
         DistHelpersError: The environment contradicts itself.
     """
-    if env is None:
-        return discover(os.environ)
+    env = os.environ if env is None else env
     if not isinstance(env, Mapping) or not all(isinstance(value, str) for value in env.values()):
         raise InputError(f"`env` must map names to strings, as os.environ does, not {quoted(env)}")
-    return discover(env)
+    scheduler = find_scheduler(env)
+    return scheduler.with_own_array_ids(describe(scheduler, os.uname().nodename))
 
 
 def discover(env: Environment, *, need_counts: bool = True) -> Job:

@@ -99,6 +99,10 @@ class Scheduler:
         """
         raise NotImplementedError
 
+    def with_own_array_ids(self, job: Job) -> Job:
+        """Return a task's job without the ids that it has inherited from another job's array."""
+        return job
+
     def without_assumptions(self, job: Job) -> Job:
         """Return the job without the counts that `describe` has taken from this node for others."""
         return job

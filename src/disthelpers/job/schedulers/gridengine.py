@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 
 from ...errors import DistHelpersError
+from ...system import procfs
+from ...system.files import read_text
 from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, optional_number
@@ -85,6 +88,10 @@ class GridEngine(ListedScheduler):
         answer = ask(["qmod", "-rj", str(job.job_id)], _SECONDS_TO_REQUEUE)
         if "Pushed rescheduling" not in answer:  # It exits with 0 either way.
             raise DistHelpersError(f"cannot requeue, which takes `qsub -r y`; qmod said: {answer}")
+        # Grid Engine leaves this run alive, and would take its later end for that of the next run.
+        script = read_text(f"{self.env['SGE_JOB_SPOOL_DIR']}/job_pid").strip()
+        if script.isdecimal() and int(script) in dict(procfs.lineage()):
+            os.kill(int(script), signal.SIGTERM)
 
     @property
     def _is_task(self) -> bool:

@@ -149,7 +149,7 @@ def rank_script(
     It exports ``values``, the rank variables and ``aliases`` of those, and marks the rank with
     ``tag``. To the pipe ``events`` it writes its process id, and later the rank's status, which
     mpirun does not pass on. It applies the local rank's entry of ``bindings``, if there are any.
-    Rank 0 first runs the line ``for_rank_0``.
+    Rank 0 first runs the line ``for_rank_0``. MPICH would never end the others' input.
     """
     words = {name: shlex.quote(value) for name, value in values.items() if name.isidentifier()}
     for name in _OPEN_MPI_RANKS:
@@ -158,7 +158,7 @@ def rank_script(
     words[TREE_VARIABLE] = f'"${TREE_VARIABLE}":{shlex.quote(tag)}'
     exports = "".join(f"export {name}={word}\n" for name, word in words.items())
     return f"""{exports}{_binding_lines(bindings)}set -- {shlex.join(command)}
-[ "$RANK" != 0 ] || {for_rank_0}
+if [ "$RANK" = 0 ]; then {for_rank_0}; else exec </dev/null; fi
 trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU
 echo "started $RANK $$" 1<>{shlex.quote(events)}
 (exec "$@")

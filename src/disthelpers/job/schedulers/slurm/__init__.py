@@ -114,6 +114,17 @@ class Slurm(Scheduler):
         may_ask = need_counts or job.context == "ssh"  # An ssh login does not even know the nodes.
         return describe_allocation(job, self.env, hostname, lambda: self.records if may_ask else [])
 
+    def with_own_array_ids(self, job: Job) -> Job:
+        if job.context != "task" or job.array_job_id in (None, job.job_id):
+            return job
+
+        from .allocation import with_array_ids
+        from .config import is_node
+
+        # Only the controller can tell. It is spared unless another job may have submitted this.
+        may_inherit = is_node(self.env.get("SLURM_SUBMIT_HOST", ""), self.env)
+        return with_array_ids(job, self.records[0]) if may_inherit and self.records else job
+
     def whole_job_environment(self) -> Environment:
         return {"SLURM_JOB_ID": str(variables.job_id(self.env))}
 

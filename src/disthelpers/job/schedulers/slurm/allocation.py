@@ -31,7 +31,7 @@ def describe_allocation(job: Job, env: Environment, hostname: str, ask_slurm: As
         components = [_from_variables(job, env, suffix, ask_slurm) for suffix in suffixes]
     # A job that an array task submitted inherits its array ids, and an ssh login has none.
     if (job.array_job_id or job.context == "ssh") and (records := ask_slurm()):
-        job = _with_array_ids(job, records[0])
+        job = with_array_ids(job, records[0])
     if not components:
         return job
 
@@ -68,7 +68,7 @@ def _joined(sources: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(sources))
 
 
-def _with_array_ids(job: Job, record: scontrol.JobRecord) -> Job:
+def with_array_ids(job: Job, record: scontrol.JobRecord) -> Job:
     if record.array_job_id != job.array_job_id:
         job = with_facts(job, array_job_id=(record.array_job_id, scontrol.SOURCE))
     if record.array_task_id != job.array_task_id:

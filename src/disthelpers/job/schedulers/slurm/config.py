@@ -24,6 +24,17 @@ def configured_address(name: str, env: Mapping[str, str]) -> str | None:
     return _node_table(_path(env)).get(name)
 
 
+def is_node(hostname: str, env: Mapping[str, str]) -> bool:
+    """Say whether jobs can run on the host of this name."""
+    names = {hostname, hostname.partition(".")[0]}
+    for line in _lines(_path(env)):
+        for hostlist in filter(None, map(line.get, ("nodename", "nodehostname"))):
+            with suppress(InputError):
+                if not names.isdisjoint(expand_hostlist(hostlist)):
+                    return True
+    return False
+
+
 def kill_wait(env: Mapping[str, str]) -> float:
     """Return the seconds that Slurm leaves between SIGTERM and SIGKILL."""
     text = _setting(_path(env), "killwait")

@@ -15,6 +15,8 @@ def stale_variables(env: Environment, job: Job, origin: Origin) -> list[str]:
         # srun reads these requests as options, so they would shrink or refuse the job's steps.
         suspects += _task_requests_that_do_not_fit(env, job)
         suspects += _gpu_requests_that_do_not_fit(env, job)
+        if job.array_job_id is None:
+            suspects += (name for name in env if name.startswith("SLURM_ARRAY_"))
     if origin.had(env, "MASTER_ADDR") and _is_the_submitters_address(env, job, origin):
         suspects += ["MASTER_ADDR", "MASTER_PORT"]
     return [name for name in suspects if origin.had(env, name)]
