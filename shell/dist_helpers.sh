@@ -292,11 +292,11 @@ _disthelpers_print_trap() {
 }
 
 # Runs a subcommand and hands it the signals that only this shell gets (`scancel --batch`). A shell
-# runs traps only between commands, hence `&` and `wait`. Afterwards each signal has its usual
+# runs traps only between commands, hence `wait`. Afterwards each signal has its usual
 # effect here, except a warning such as USR1 without a trap, which was meant for the command.
 _disthelpers_relay() {
     # dash cannot save its traps, and with job control the terminal signals the command itself.
-    if [ -z "${BASH_VERSION-}${ZSH_VERSION-}" ] || [ "${-#*m}" != "$-" ]; then
+    if [ -z "${BASH_VERSION-}${ZSH_VERSION-}" ] || [ "${-#*m}" != "$-" ] || [ ! -e /proc/self/fd/1 ]; then
         (_disthelpers_exec "$@")
         return
     fi
@@ -315,7 +315,7 @@ _disthelpers_relay() {
 }
 
 _disthelpers_supervise() {
-    local _disthelpers_child="" _disthelpers_woken="" _disthelpers_next
+    local _disthelpers_child="" _disthelpers_woken="" _disthelpers_stdout _disthelpers_undo=""
     if [ -n "${ZSH_VERSION-}" ]; then
         setopt local_options local_traps no_monitor no_bg_nice
         # shellcheck disable=SC3045 # zsh lists no traps in $(...).
@@ -324,22 +324,44 @@ _disthelpers_supervise() {
         # shellcheck disable=SC2173 # Until it sets one, a subshell lists those of its parent.
         trap - KILL
         _disthelpers_traps=$(_disthelpers_save_traps)
+        # shellcheck disable=SC3044
+        shopt -q lastpipe || { shopt -s lastpipe && _disthelpers_undo="shopt -u lastpipe"; }
     fi
     for _disthelpers_signal in HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU; do
         # shellcheck disable=SC2064
         trap "_disthelpers_woken=yes _disthelpers_seen=\$_disthelpers_seen,$_disthelpers_signal
             kill -s $_disthelpers_signal \"\$_disthelpers_child\" 2>/dev/null || :" "$_disthelpers_signal"
     done
-    (trap "" USR1 USR2 ALRM XCPU && _disthelpers_exec "$@") <&0 & # These would kill Python as it starts.
-    _disthelpers_child=$!
-    wait "$_disthelpers_child" || _disthelpers_status=$?
-    while [ "$_disthelpers_status" -gt 128 ] && [ -n "$_disthelpers_woken" ]; do
-        _disthelpers_woken="" _disthelpers_next=0
-        wait "$_disthelpers_child" 2>/dev/null || _disthelpers_next=$?
-        # zsh tells a status only once, and then 127.
-        [ "$_disthelpers_next${ZSH_VERSION:+z}" = 127z ] || _disthelpers_status=$_disthelpers_next
-    done
+    # A pipeline whose end runs in this shell lets us wait as `&` would, but leaves `$!` as it is.
+    local _disthelpers_take="_disthelpers_status=\${${BASH_VERSION:+PIPESTATUS[0]}${ZSH_VERSION:+pipestatus[1]}}"
+    eval "exec {_disthelpers_stdout}>&1
+        if _disthelpers_start \"\$@\" | _disthelpers_await; then $_disthelpers_take; else $_disthelpers_take; fi
+        exec {_disthelpers_stdout}>&-; $_disthelpers_undo"
     [ -n "${ZSH_VERSION-}" ] || eval "$_disthelpers_traps"
+}
+
+# Prints the process id of this subshell, and then becomes Python with the output of the caller.
+_disthelpers_start() {
+    trap "" INT QUIT USR1 USR2 ALRM XCPU # These would kill Python as it starts.
+    # shellcheck disable=SC3028
+    echo "${BASHPID:-$(exec /bin/sh -c "echo \$PPID")}"
+    eval "exec >&$_disthelpers_stdout {_disthelpers_stdout}>&-"
+    _disthelpers_exec "$@"
+}
+
+_disthelpers_await() {
+    local _disthelpers_pid="" _disthelpers_early
+    # A trap could cut `read` short, but not in a subshell.
+    _disthelpers_pid=$(read -r _disthelpers_pid && echo "$_disthelpers_pid") || return 0
+    _disthelpers_early=$_disthelpers_seen _disthelpers_child=$_disthelpers_pid
+    for _disthelpers_signal in HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU; do
+        case $_disthelpers_early in *"$_disthelpers_signal"*) kill -s "$_disthelpers_signal" "$_disthelpers_child" || : ;; esac
+    done
+    _disthelpers_woken=yes
+    while [ -n "$_disthelpers_woken" ]; do
+        _disthelpers_woken=""
+        wait "$_disthelpers_child" 2>/dev/null || :
+    done
 }
 
 # Prints code that puts the traps of bash back as they are now. Each takes one step, since a signal that

@@ -65,7 +65,7 @@ def test_a_warning_signal_reaches_torchruns_workers(cluster):
     job = cluster.submit("-N1 --gpus=2", SOURCE + "dist_run torchrun --no-python sh rank")
     await_ranks(2, "up{}")
     cluster.run("scancel", "--batch", "--signal=USR1", job)
-    cluster.wait(job)
+    assert "may have only saved" in cluster.wait(job, status=138).output
 
 
 @pytest.mark.parametrize("launch", LAUNCHERS.values(), ids=LAUNCHERS)

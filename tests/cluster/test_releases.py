@@ -38,9 +38,9 @@ def test_a_job_script(cluster):
 @pytest.mark.framework
 def test_the_status_json_has_all_that_a_stored_one_has(cluster):
     script = f"""source {RELEASE}/dist_helpers.sh
-        dist_run -- python {PROGRAMS}/saver.py TERM 0 &
+        dist_run -- python {PROGRAMS}/saver.py TERM 0 & launch=$!
         until [ -s up0 ] && [ -s up1 ]; do sleep 0.1; done
-        dist_status --json >status; kill $!"""
+        dist_status --json >status; kill $launch"""
     cluster.sbatch("-N2", script)
     old, new = (json.loads(text_of(path)) for path in (RELEASE / "status.json", "status"))
     assert shape(new) >= shape(old)

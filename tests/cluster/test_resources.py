@@ -145,3 +145,9 @@ def test_a_job_that_is_confined_to_no_cpus_is_not_bound(cluster):
     own, warning, ranks = cluster.sbatch("-c1", script).output.splitlines()
     assert "the ranks are not bound: the job has 1 of the node's" in warning
     assert ranks == own
+
+
+def test_a_scripts_hostfile_that_cannot_be_followed_is_refused(cluster):
+    script = f"{SOURCE}echo gpu11 >hosts; SLURM_HOSTFILE=hosts dist_run touch ran"
+    assert "unset SLURM_HOSTFILE" in cluster.sbatch("-N2", script, status=2).output
+    assert not Path("ran").exists()

@@ -217,12 +217,12 @@ def test_a_warning_signal_arrives_once_and_the_script_goes_on(cluster, target):
         print(file=open("trapped" + os.environ["RANK"], "w"))
         time.sleep(600)"""
     )
-    job = cluster.submit("-N4", RUN + "python rank.py; echo went on")
+    job = cluster.submit("-N4", RUN + "python rank.py || echo went on after $?")
     await_ranks(4, "trapped{}")
     cluster.run("scancel", *target.split(), "--signal=USR1", job)
     await_ranks(4, "got{}")
     cluster.run("scancel", "--batch", "--signal=USR2", job)  # It queues behind any second copy.
-    assert "went on" in cluster.wait(job).output
+    assert "went on after 140" in cluster.wait(job).output
     assert [text_of(f"got{rank}") for rank in range(4)] == ["USR1\n"] * 4
 
 

@@ -345,3 +345,32 @@ def test_another_shell_gets_one_line(other):
     done = run(other, "-c", f"{source} {SHELL_FILE}", status=1, env={"HOME": Path.cwd()})
     assert done.stderr.count("\n") == 1
     assert "bash, zsh or dash, or use the disthelpers command" in done.stderr
+
+
+@pytest.mark.parametrize("call", ["run_with_retry -- true", "dist_each -- true"])
+def test_the_scripts_background_process_stays_its_last_one(shell, call):
+    script = f"""(until [ -e go ]; do sleep 0.01; done; exit 7) &
+        {call}; touch go; wait $! || echo $?"""
+    assert in_shell(shell, script).stdout == "7\n"
+
+
+FORMS = ["CALL", "(CALL)", "x=$(CALL)", "yes | CALL", "CALL & wait $!", "f() { CALL; }; f"]
+
+
+@pytest.mark.parametrize("status", [0, 7, 127, 143])
+def test_the_status_is_right_wherever_the_call_stands(shell, status):
+    call = f"run_with_retry --tries 1 -- sh -c 'exit {status}'"
+    lines = (f"{form.replace('CALL', call)}; echo $?" for form in FORMS)
+    script = 'set +e; [ -z "${BASH_VERSION-}${ZSH_VERSION-}" ] || set +o pipefail\n'
+    assert in_shell(shell, script + "\n".join(lines)).stdout.split() == [str(status)] * len(FORMS)
+
+
+@pytest.mark.parametrize("option", ["-s", "-u"])
+def test_lastpipe_stays_as_it_was(option):
+    script = f"shopt {option} lastpipe; run_with_retry -- true; shopt -p lastpipe || :"
+    assert in_shell("bash", script).stdout == f"shopt {option} lastpipe\n"
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-"])
+def test_a_closed_stream_does_not_hide_the_status(shell, closed):
+    in_shell(shell, f"run_with_retry --tries 1 -- sh -c 'exit 7' {closed}", status=7)

@@ -163,7 +163,7 @@ class Slurm(Scheduler):
 
         from .placement import nodes_to_launch_on
 
-        return nodes_to_launch_on(self.env, job)
+        return nodes_to_launch_on(self.env, job, is_inherited=self.is_inherited("SLURM_HOSTFILE"))
 
     def is_terminal_task(self, job: Job) -> bool:
         return job.launcher == "srun" and job.rank == 0 and "SLURM_PTY_PORT" in self.env

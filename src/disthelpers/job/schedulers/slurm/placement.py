@@ -50,12 +50,18 @@ def listed_nodes(env: Environment, nodes: Sequence[Node]) -> tuple[list[Node], T
     return None
 
 
-def nodes_to_launch_on(env: Environment, job: Job) -> list[Node] | None:
-    """Return the listed nodes, and warn where a launch of ours cannot follow the list."""
+def nodes_to_launch_on(env: Environment, job: Job, *, is_inherited: bool) -> list[Node] | None:
+    """Return the listed nodes, and warn where a launch of ours cannot follow the list.
+
+    A file that ``is_inherited`` from the job's submission may have been meant for another job.
+    """
     found = listed_nodes(env, job.nodes)
     if found is None:
         if first_set(env, "SLURM_HOSTFILE"):
-            warn("ignoring SLURM_HOSTFILE, which cannot be read or names a node outside the job")
+            problem = "SLURM_HOSTFILE cannot be read, or names a node outside the job"
+            if not is_inherited:
+                raise InputError(f"{problem}; correct it, or `unset SLURM_HOSTFILE`")
+            warn(f"{problem}, so it is ignored")
         return None
     nodes, listed = found
     if len(list(groupby(listed.hosts))) > len(nodes):
