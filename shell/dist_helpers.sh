@@ -306,6 +306,7 @@ _disthelpers_relay() {
         case $_disthelpers_seen in *"$_disthelpers_signal"*) ;; *) continue ;; esac
         case $_disthelpers_signal:$_disthelpers_traps. in # A listed trap ends in the name of its signal.
             HUP:* | QUIT:* | TERM:* | INT:*) ;;
+            *"trap -- - $_disthelpers_signal"*) continue ;; # As sh, bash also lists the lack of a trap.
             *[G\ ]"$_disthelpers_signal"[[:cntrl:].]* | *"TRAP$_disthelpers_signal "*) ;;
             *) continue ;;
         esac

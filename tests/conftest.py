@@ -24,6 +24,7 @@ OUTSIDE = """SLURM SRUN_ SBATCH_ SALLOC_ DISTHELPERS_ MASTER_ PRIMARY OMPI_ PMI 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="treat a skip as a failure")
+    parser.addoption("--no-long", action="store_true", help="leave out the tests marked long")
     parser.addoption("--headers", type=int, default=25, help="how many job headers to generate")
     parser.addoption("--job-user", default="root", help="who submits the cluster tests' jobs")
 
@@ -36,6 +37,16 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_long(item):
+        mark = item.get_closest_marker("long")
+        return mark and not any(item.name.endswith(f"[{it}]") for it in mark.kwargs.get("but", ()))
+
+    if config.getoption("--no-long"):
+        config.hook.pytest_deselected(items=list(filter(is_long, items)))
+        items[:] = [item for item in items if not is_long(item)]
 
 
 @pytest.hookimpl(wrapper=True)

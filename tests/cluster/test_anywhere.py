@@ -83,6 +83,7 @@ def start(request):
     return lambda *command: request.param(request, command)
 
 
+@pytest.mark.long(but=["Slurm"])
 def test_all_reduce(start):
     status, output = start().wait()
     found = sums(output)

@@ -43,6 +43,7 @@ def test_a_crash_stops_the_others_while_nobody_reads_their_flood(cluster):
     assert (report()["outcome"], report()["failure"]["rank"]) == ("failed", 1)
 
 
+@pytest.mark.long
 def test_a_node_survives_a_cut_that_is_shorter_than_the_time_out(cluster):
     """TCP's own next retransmission comes only 51 s after the cut."""
     job = cluster.submit("-N3", RUN + "--quiet --node-timeout 40" + UNTIL_FINISH)
@@ -54,6 +55,7 @@ def test_a_node_survives_a_cut_that_is_shorter_than_the_time_out(cluster):
 
 
 @pytest.mark.parametrize("way", ["sbatch", "salloc"])
+@pytest.mark.long
 def test_a_suspended_job_goes_on(cluster, way):
     limits = "--stall-timeout 7 --node-timeout 6"
     Path("job").write_text(
@@ -72,6 +74,7 @@ def test_a_suspended_job_goes_on(cluster, way):
     assert wait_for_line("status") == "0", text_of("output")
 
 
+@pytest.mark.long
 def test_the_wait_for_a_stuck_epilog_ends_at_its_deadline_or_a_signal(cluster_of, tmp_path):
     Path("epilog").write_text(  # Slurm also runs it after the batch script, which has no step id.
         f"""#!/bin/sh
@@ -138,6 +141,7 @@ def test_an_agent_that_cannot_connect_says_why_and_is_named(cluster):
     assert re.search(cause, cluster.sbatch("-N3", f"{SOURCE}dist_doctor {refused}", 1).output)
 
 
+@pytest.mark.long
 def test_when_no_other_host_can_connect_no_node_is_blamed(cluster):
     unreachable = misled("gpu2|gpu10", "10.88.0.200")
     cluster.sbatch("-N3", f"{RUN}{unreachable} --start-timeout 12 true", status=1)

@@ -122,6 +122,7 @@ def test_a_registry_that_is_silent_or_absent(store, runtime):
     assert f"{runtime} pull failed" in cli(*options, "true", status=1).stderr
 
 
+@pytest.mark.long
 def test_mpi_in_a_container_that_runs_as_another_user(cluster, store):
     options = f"--container {store.image('mpi', 'podman')} --workdir /tmp --runtime-arg=--user=1000"
     output = cluster.sbatch(

@@ -65,12 +65,14 @@ def test_a_cancel(either_cluster):
     pair.compare(srun_saves=2)
 
 
+@pytest.mark.long(but=["pgid"])
 def test_a_cancel_leaves_no_rank_that_never_exits(either_cluster):
     pair = Pair(either_cluster, f"LAUNCH {SAVER} TERM 0 on")
     pair.scancel()
     pair.compare(srun_saves=2)
 
 
+@pytest.mark.long
 def test_any_warning_signal(either_cluster):
     for name in SIGNALS:
         pair = Pair(either_cluster, f"LAUNCH {SAVER} {name} 0.3")
@@ -92,6 +94,7 @@ def test_the_reader_of_the_output_dies_of_the_same_signal(cluster):
     pair.compare(srun_saves=2)
 
 
+@pytest.mark.long
 def test_a_save_that_takes_longer_than_our_grace_after_a_preemption(cluster):
     pair = Pair(cluster, f"LAUNCH {SAVER} TERM 33", "--partition=low --no-requeue")
     pair.await_ranks()
@@ -101,6 +104,7 @@ def test_a_save_that_takes_longer_than_our_grace_after_a_preemption(cluster):
     assert "ranks 0-1 exited with status 0" in ours.output
 
 
+@pytest.mark.long
 def test_slurms_own_warning_and_then_its_time_limit(cluster):
     pair = Pair(cluster, f"LAUNCH {SAVER} USR1 1 on", "--time=9 --signal=USR1@120")
     pair.await_ranks()
@@ -140,6 +144,7 @@ def test_a_failure_fails_the_job_and_its_step(cluster, script, status):
     assert "srun: error" not in ours.output
 
 
+@pytest.mark.long
 def test_a_sites_slow_task_epilog_finishes(cluster_of, tmp_path):
     Path("epilog").write_text(  # Slurm also runs it after the batch script, which has no HERE.
         '#!/bin/sh\n[ "$HERE" ] || exit 0; sleep 8; echo >"$HERE/saved$SLURM_NODEID"'

@@ -43,6 +43,7 @@ def outcome(cluster, how, script):
 
 @pytest.mark.framework
 @pytest.mark.parametrize("how", ["sbatch", "salloc"])
+@pytest.mark.long(but=["sbatch"])
 def test_gloo_under_plain_srun(uneven, how):
     Path("gloo.py").write_text(GLOO)
     for helper in ("true", HELPERS[-1]):

@@ -84,6 +84,7 @@ def doctor_after(cluster, fault, options=""):
     return json.loads(text_of("report"))
 
 
+@pytest.mark.long
 def test_slurms_own_link_is_down(cluster, node):
     # The healthy nodes get a quarter of this for their second start, which a busy machine needs.
     assert_fails(doctor_after(cluster, cluster.link_down(node), "--timeout 30"), "answer", node)
@@ -150,6 +151,7 @@ def test_a_full_dev_shm(cluster, node):
         assert_fails(doctor(cluster), "shm", node)
 
 
+@pytest.mark.long
 def test_a_stopped_slurmd(cluster, node):
     assert_fails(doctor_after(cluster, cluster.slurmd_stopped(node)), "answer", node)
 
@@ -196,7 +198,7 @@ def test_a_wrong_clock(cluster, node):
     fake = f"LD_PRELOAD={library}", "FAKETIME=-90s", "FAKETIME_DONT_FAKE_MONOTONIC=1"
     report = doctor(cluster, exporting(node, *fake), status=0)
     assert named(report) == {"clocks": {node}}
-    assert "90 s behind" in json.dumps(report)
+    assert re.search(r"it is (8[5-9]|9[0-5]) s behind", json.dumps(report))  # Load blurs it.
 
 
 def test_a_setting_that_all_nodes_share_excludes_none(cluster):

@@ -50,6 +50,7 @@ def test_mpi_on_dcus(cluster):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.long(but=["podman"])
 def test_mpi_across_containers(cluster, store, own_examples, runtime):
     image = store.image("mpi", runtime)
     output = submit(cluster, "mpi_containers", IMAGE=image)

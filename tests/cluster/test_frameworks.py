@@ -43,6 +43,7 @@ def test_torchrun_needs_no_options(cluster, launch):
     assert hosts_by_rank(cluster, "-N2 --gpus=5 -n2", launch) == [*["gpu1"] * 4, "gpu2"]
 
 
+@pytest.mark.long
 def test_torchruns_workers_get_one_sigterm_and_all_their_time(cluster):
     Path("rank").write_text(f"SLURM_PROCID=$RANK exec python {PROGRAMS}/saver.py TERM 32")
     job = cluster.submit("-N1 --gpus=2", SOURCE + "dist_run torchrun --no-python sh rank")
@@ -54,6 +55,7 @@ def test_torchruns_workers_get_one_sigterm_and_all_their_time(cluster):
     ] * 2
 
 
+@pytest.mark.long
 def test_plain_srun_torchrun_joins_all_nodes(cluster):
     script = SOURCE + "init_dist_env; srun torchrun examples/allreduce.py"
     output = cluster.sbatch("-N2", script).output
@@ -119,6 +121,7 @@ def test_accelerate(cluster):
     assert sums(output) == expected_sums("gpu1", "gpu2")
 
 
+@pytest.mark.long
 def test_accelerates_launcher_for_several_gpus(cluster):
     launch = "dist_run --no-label accelerate launch --multi_gpu"
     assert hosts_by_rank(cluster, "-N2 --gpus-per-node=2", launch) == [
@@ -141,6 +144,7 @@ def test_deepspeed(cluster):
     assert sums(output) == expected_sums(*["gpu1"] * 4, "gpu2")
 
 
+@pytest.mark.long
 def test_lightning_and_transformers_under_the_default(cluster):
     Path("train.py").write_text(
         """if 1:

@@ -55,6 +55,7 @@ def test_a_job_that_allows_no_qrsh_is_an_error(grid_engine):
     assert not Path("started").exists()
 
 
+@pytest.mark.long
 def test_a_warning_signal_saves_and_requeues(grid_engine):
     Path("rank").write_text(
         """[ $RESTARTED = 0 ] || exec echo resumed

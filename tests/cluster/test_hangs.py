@@ -41,6 +41,9 @@ def train():
 
 @pytest.mark.framework
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
+@pytest.mark.long(
+    but=["torch exception", "torch deadlock", "torch out_of_memory", "torch killed", "mpi segfault"]
+)
 def test_each_kind_of_fault(cluster, fault):
     victim = FAULTS.index(fault) % 3
     output = inject(cluster, fault, victim, 3, our_launch(fault))
@@ -67,6 +70,7 @@ def test_each_kind_of_fault(cluster, fault):
     ],
     ids=["exception", "deadlock"],
 )
+@pytest.mark.long(but=["exception"])
 def test_under_torchrun_the_worker_is_named(cluster, name, summary):
     launch = "dist_run --report report.json --nproc-per-node 2"
     output = inject(cluster, Fault("torch", name, None), 3, 2, launch, program="torchrun")
@@ -102,6 +106,7 @@ def test_without_py_spy_the_fault_handler_tells_and_costs_no_checkpoint(cluster,
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.long
 def test_stacks_from_containers(cluster, store, runtime):
     rank = f"--container {store.image('mpi', runtime)} python3 train.py"
     job = cluster.submit("-N4", f"{RUN}--stall-timeout 20 {rank}")
@@ -167,6 +172,7 @@ def test_slurm_ends_a_job_for_its_memory(cluster_of):
         pytest.param("mpirun.openmpi --allow-run-as-root python", marks=pytest.mark.framework),
     ],
 )
+@pytest.mark.long(but=["srun python"])
 def test_the_status_of_any_job_from_the_login_host(cluster, launch):
     Path("train.py").write_text(
         HANGS.replace('"RANK"', '"OMPI_COMM_WORLD_RANK"') if "mpi" in launch else HANGS

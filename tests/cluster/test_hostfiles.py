@@ -1,10 +1,12 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from cluster.outputs import SOURCE
 from harness import wait_for_line
 
 
+@pytest.mark.long(but=["openmpi4", "mpich"])
 def test_mpi_places_ranks_as_the_file_says(cluster, mpirun):
     dialect, option = ("openmpi", "--hostfile") if "openmpi" in mpirun else ("mpich", "-f")
     if "intelmpi" in mpirun:

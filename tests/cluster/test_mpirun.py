@@ -47,6 +47,7 @@ def test_mpi4py_on_uneven_slots_that_slurm_has_no_tasks_for(cluster, dist_mpirun
     assert sums(output) == expected_sums(*["gpu1"] * 4, "gpu2")
 
 
+@pytest.mark.long(but=["openmpi4"])
 def test_pytorch_from_salloc_on_nodes_whose_names_do_not_resolve(cluster, dist_mpirun):
     done = cluster.salloc("-N2 -pcloud", dist_mpirun + "python examples/allreduce.py")
     assert sums(done.stdout) == expected_sums("ip-a", "ip-b")
@@ -96,6 +97,7 @@ def test_an_mpi_program_under_dist_run_gets_advice(cluster, dist_mpirun):
     assert "start it with dist_mpirun" in output
 
 
+@pytest.mark.long(but=["openmpi4", "mpich"])
 def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
     Path("rank.py").write_text(
         "from mpi4py import MPI; import time\n"
@@ -116,6 +118,7 @@ def test_a_rank_that_fails_outside_mpi_ends_the_others(cluster, dist_mpirun):
     cluster.sbatch("-N2", dist_mpirun + "sh rank", status=7)
 
 
+@pytest.mark.long(but=["openmpi4"])
 def test_ranks_get_one_sigterm_and_the_time_to_save(cluster, dist_mpirun):
     Path("rank").write_text(
         """trap 'echo TERM >>got$RANK; sleep $((2 + 2 * RANK)); echo saved; exit 0' TERM
@@ -145,6 +148,7 @@ def test_open_mpis_harmless_warning_about_setpgid_is_left_out(cluster, dist_mpir
     assert output == "kept\n" * 2
 
 
+@pytest.mark.long(but=["openmpi4"])
 def test_a_warning_signal_and_scancel(cluster, dist_mpirun):
     Path("rank").write_text(
         "trap 'echo USR1 >>got$RANK' USR1; sleep 600 & echo >up$RANK; while :; do wait; done"

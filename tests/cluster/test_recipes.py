@@ -36,6 +36,7 @@ def test_every_recipe_has_a_test():
     ("recipe", "program"),
     [("With PyTorch", "pytorch"), ("With Lightning", "lightning"), ("With the Trainer", "trainer")],
 )
+@pytest.mark.long
 def test_training_is_preempted_and_resumes_to_the_end(cluster, recipe, program):
     Path("train.py").symlink_to(PROGRAMS / f"with_{program}.py")
     script = RECIPES[recipe].replace("dist_run", "dist_run --report report") + "echo script end"
@@ -118,6 +119,7 @@ def test_a_server(cluster):
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_ray(cluster):
     os.environ.update(offline_ray())
     link("driver.py", "ray_driver.py")

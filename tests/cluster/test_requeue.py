@@ -28,6 +28,7 @@ def warned(cluster, script, *signal, header=JOB):
 @pytest.mark.parametrize(
     ("name", "target"), [("USR1", "--batch"), ("TERM", "--batch"), ("HUP", ""), ("XCPU", "--batch")]
 )
+@pytest.mark.long(but=["USR1---batch"])
 def test_a_requeue_after_a_good_save_keeps_both_reports(cluster, name, target):
     script = f"{RUN}--requeue-on {name} {SAVER} {name} 0.5; echo script end"
     output = cluster.finish_requeued(warned(cluster, script, *target.split(), f"--signal={name}"))
@@ -48,6 +49,7 @@ def test_a_requeue_after_a_good_save_keeps_both_reports(cluster, name, target):
     ],
     ids=["no handler", "a failure", "too slow"],
 )
+@pytest.mark.long(but=["no handler"])
 def test_a_requeue_says_when_nothing_may_have_been_saved(cluster, options, endings, doubt):
     job = warned(cluster, f"{RUN}--requeue-on USR1 {options}", "--batch", "--signal=USR1")
     output = cluster.finish_requeued(job)
@@ -56,6 +58,7 @@ def test_a_requeue_says_when_nothing_may_have_been_saved(cluster, options, endin
     assert endings in report()["earlier_runs"][0]["failure"]["reason"]
 
 
+@pytest.mark.long
 def test_ranks_that_never_exit_are_requeued_before_the_time_limit(cluster):
     rank = """-- sh -c '[ -z "$SLURM_RESTART_COUNT" ] || exit 0
         trap "" USR1 TERM; echo >up$RANK; exec sleep 600'"""
@@ -111,6 +114,7 @@ def test_a_given_grace_holds_after_a_warning(cluster):
     ("wrapper", "time_left"),
     [("subshell", 36000), ("", 36000), ("subshell", 600), ("timeout 600", 600)],
 )
+@pytest.mark.long(but=["subshell-600"])
 def test_only_a_signal_that_may_be_slurms_leaves_the_killing_to_it(cluster, wrapper, time_left):
     Path("probe.py").write_text(
         """if 1:
@@ -148,6 +152,7 @@ FORMS = ["{} | tee log", "({})", "x=$({})", "{} 2>&1 | grep -v x | tee log", "{}
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.long(but=["{} | tee log"])
 def test_ranks_save_and_requeue_behind_a_pipe_or_in_a_subshell(cluster, form):
     script = HEADER + SOURCE + form.format(f"dist_run --requeue-on USR1 {SAVER} USR1 0.5")
     cluster.finish_requeued(warned(cluster, script, "--batch", "--signal=USR1"))
@@ -168,6 +173,7 @@ def test_an_exit_on_the_jobs_warning_is_no_success(cluster, launch, form):
     assert Path("saved0").exists() and Path("saved1").exists()
 
 
+@pytest.mark.long
 def test_nor_is_it_if_the_warning_was_asked_for_on_the_command_line(cluster):
     job = cluster.submit(f"{JOB} --time=9 --signal=USR1@120", f"{RUN}{SAVER} USR1 0")
     await_ranks(2, "up{}")
@@ -227,6 +233,7 @@ def test_a_wrapper_with_an_exit_trap_passes_the_warning_on(cluster):
     assert Path("saved1").exists()
 
 
+@pytest.mark.long
 def test_a_warning_that_came_before_the_launch_counts(cluster):
     script = f"""#!/bin/bash
 #SBATCH --signal=URG@300
@@ -257,6 +264,7 @@ def test_a_step_that_is_cancelled_is_no_warning(cluster):
     assert (report()["outcome"], report()["restart"]) == ("cancelled", 0)
 
 
+@pytest.mark.long
 def test_a_requeue_waits_for_the_controller(cluster_of):
     cluster = cluster_of(2, "MessageTimeout=4")
     job = cluster.submit(JOB, f"echo $$ >pid\n{RUN}--requeue-on TERM {SAVER} TERM 0")
@@ -278,6 +286,7 @@ def test_a_slow_node_gets_a_cancel_once(cluster):
     assert [text_of(f"got{rank}") for rank in range(2)] == ["TERM\n"] * 2
 
 
+@pytest.mark.long
 def test_a_retry_waits_for_the_controller(cluster_of):
     cluster = cluster_of(2, "MessageTimeout=4")
     os.mkfifo("go")

@@ -55,6 +55,7 @@ def megabytes(step):
     return float(number) * {"M": 1, "G": 1024}[unit]
 
 
+@pytest.mark.long
 def test_generated_headers(cluster_of, request):
     cluster = cluster_of(3, shape=WITH_THREADS, counts_memory=True)
     Path("rank").write_text(RANK)

@@ -248,6 +248,7 @@ def test_one_array_task_is_requeued_after_its_checkpoint_up_to_the_limit(cluster
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_training_that_is_killed_midway_resumes_and_finishes(cluster):
     Path("crashing.py").write_text(
         """if 1:

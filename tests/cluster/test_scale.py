@@ -28,6 +28,7 @@ def test_thirty_two_nodes(cluster_of):
     assert the_same(tasks, "MASTER_PORT")
 
 
+@pytest.mark.long
 def test_a_hundred_launches_in_a_row(cluster):
     script = "for _ in $(seq 100); do dist_run --no-label -- sh -c 'echo $MASTER_PORT'; done"
     ports = cluster.salloc("-N2", SOURCE + script, timeout=600).stdout.split()

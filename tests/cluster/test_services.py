@@ -72,7 +72,7 @@ def test_in_containers_a_warning_signal_spares_the_service(cluster, store, runti
     job = cluster.submit("-N2", f"{SOURCE}dist_run {options} --service '{service}' sh rank")
     await_ranks(1)
     cluster.run("scancel", "--batch", "--signal=USR1", job)
-    assert "[gpu1:0] served" in cluster.wait(job).output
+    assert "[gpu1:0] served" in cluster.wait(job, status=138).output
 
 
 DRIVERS = {

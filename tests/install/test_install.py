@@ -49,6 +49,7 @@ def check_shell_functions(bin_directory, env=None):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long(but=["wheel"])
 def test_in_a_virtual_environment(source, wheel, repository):
     venv = Path("a venv" if source == "wheel" else "venv")
     run(PYTHON, "-m", "venv", venv)
@@ -60,6 +61,7 @@ def test_in_a_virtual_environment(source, wheel, repository):
     assert run("dash", "-c", by_path, env={"PATH": SYSTEM_PATH}).stdout == "a\n"
 
 
+@pytest.mark.long
 def test_with_pipx(wheel):
     env = {f"PIPX_{name}": Path(name.lower()).resolve() for name in ("HOME", "BIN_DIR", "MAN_DIR")}
     run(sys.executable, "-m", "pipx", "install", wheel, env=env, timeout=300)
@@ -83,6 +85,7 @@ def test_the_readmes_first_command_in_a_fresh_clone(repository):
     assert output.count(f"of 4 on {os.uname().nodename}: sum 10\n") == 4
 
 
+@pytest.mark.long
 def test_for_a_whole_cluster_offline_and_with_the_module_file(repository, tmp_path):
     run("git", "clone", "--quiet", repository, "clone")
     (recipe,) = (code for name, kind, code in doc_examples() if kind == "sh" and "ROOT" in code)
@@ -99,6 +102,7 @@ def test_for_a_whole_cluster_offline_and_with_the_module_file(repository, tmp_pa
     assert output == "WARN\n/usr/bin/python3\n"
 
 
+@pytest.mark.long
 def test_a_helper_that_lacks_a_module_names_a_command_that_works(repository):
     run("git", "clone", "--quiet", repository, "a clone")
     run(PYTHON, "-m", "venv", "--without-pip", "bare")

@@ -374,3 +374,9 @@ def test_lastpipe_stays_as_it_was(option):
 @pytest.mark.parametrize("closed", ["<&-", ">&-"])
 def test_a_closed_stream_does_not_hide_the_status(shell, closed):
     in_shell(shell, f"run_with_retry --tries 1 -- sh -c 'exit 7' {closed}", status=7)
+
+
+def test_a_warning_signal_spares_a_script_that_bash_runs_as_sh():
+    command = """sh -c "trap 'kill \\$!; exit 0' USR1; sleep 600 & kill -USR1 $$; wait" """
+    done = in_shell("bash", f"set -o posix; run_with_retry -- {command}; echo went on")
+    assert done.stdout == "went on\n"

@@ -151,13 +151,15 @@ class Inspector:
 
     def _save(self, rank: int, threads: Mapping[str, Sequence[str]]) -> None:
         """Add all threads' stacks to a file in the log directory, if there is one."""
-        if (prefix := self._spec.output.log_prefix) and threads:
+        output = self._spec.output
+        if output.log_dir and threads:
+            path = f"{output.log_dir}/{output.log_prefix}rank{rank}.stack"
             lines = [time.strftime("%F %T")]
             for name, stack in threads.items():
                 lines += [name, *(f"    {frame}" for frame in stack)]
             try:
-                os.makedirs(os.path.dirname(prefix), exist_ok=True)
-                with open(f"{prefix}rank{rank}.stack", "a", encoding="utf-8") as file:
+                os.makedirs(output.log_dir, exist_ok=True)
+                with open(path, "a", encoding="utf-8") as file:
                     file.write("\n".join(lines) + "\n")
             except OSError as error:
                 warn(f"{self._link.host}: cannot save a stack: {error.strerror}")
