@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import select
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..system.log import STDERR
@@ -19,11 +19,6 @@ _ENDED_BY_SLURM = re.compile(rb"srun: Job step aborted|\*\*\* STEP \S+ ON \S+ CA
 _OWN_FAILURE = re.compile(rb"srun: error: ")
 _OTHER_CAUSE = re.compile(rb"CANCELLED AT \S+ DUE TO (TIME LIMIT|NODE FAILURE|TASK FAILURE)")
 _LONGEST_MESSAGE = 512
-
-
-def runs_srun(command: Sequence[str]) -> bool:
-    """Say whether the command is srun, perhaps behind a program such as ``env``."""
-    return any(os.path.basename(word) == "srun" for word in command)
 
 
 class SrunMessages:

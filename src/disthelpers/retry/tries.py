@@ -18,8 +18,10 @@ from ..system.processes import ProcessTree, ask_to_stop, signal_trees, stop_tree
 from ..system.signals import STOP_SIGNALS, SignalInbox, start_thread
 from ..system.terminal import has_terminal
 from .input import STDIN, FileInput, StreamInput
-from .srun import SrunMessages, runs_srun
-from .terminal import GroupSignals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .terminal import GroupSignals
 
 
 class Tries:
@@ -45,20 +47,26 @@ class Tries:
         env = {**os.environ, settings.ATTEMPT: str(number)}
         if self._directory:
             env["PWD"] = self._directory
-        srun = SrunMessages()
+        srun = group = None
         with ExitStack() as stack:
             streams = {
                 one.descriptor: stack.enter_context(one.for_one_try()) for one in self._inputs
             }
-            if runs_srun(self._command):
+            if "srun" in map(os.path.basename, self._command):  # Perhaps behind `env`.
+                from .srun import SrunMessages  # These two would slow every other call's start.
+
+                srun = SrunMessages()
                 streams[STDERR] = stack.enter_context(srun.passed_on())
-            group = stack.enter_context(closing(GroupSignals())) if has_terminal() else None
+            if has_terminal():
+                from .terminal import GroupSignals
+
+                group = stack.enter_context(closing(GroupSignals()))
             status = self._supervise(env, streams, group)
         if self._inbox.stop_signal:  # A command that exits with 0 when told to stop is not done.
             return status or 128 + self._inbox.stop_signal
 
         obstacles = [one.why_not_repeatable for one in self._inputs if one.why_not_repeatable]
-        if srun.show_a_cancel and status != DeadlineError.exit_status:
+        if srun and srun.show_a_cancel and status != DeadlineError.exit_status:
             obstacles.append("its step was cancelled")
             status = status or 128 + signal.SIGTERM
         if status and obstacles:

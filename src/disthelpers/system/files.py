@@ -8,7 +8,6 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ..errors import DistHelpersError, InputError
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
 _MAX_BYTES = 64 * 2**20
-_PIECE = 2**16
+_PIECE = 2**12
 
 
 def read_text(path: str, limit: int = _MAX_BYTES) -> str:
@@ -30,10 +29,13 @@ def read_text(path: str, limit: int = _MAX_BYTES) -> str:
     except (OSError, ValueError):
         return ""
     content = b""
-    with suppress(OSError):
+    try:
         while piece := os.read(descriptor, min(limit - len(content), max(len(content), _PIECE))):
             content += piece
-    os.close(descriptor)
+    except OSError:
+        pass
+    finally:
+        os.close(descriptor)
     return os.fsdecode(content)
 
 
