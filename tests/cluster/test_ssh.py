@@ -132,3 +132,11 @@ def test_many_hosts_behind_one_jump_host(running_ssh_hosts, tmp_path_factory):
         done = hosts.run("disthelpers", "each", "--no-label", "--hosts=n[1-16]", "hostname")
         assert sorted(done.stdout.split()) == sorted(nodes)
         assert "MaxStartups" not in (hosts.state / "sshd.log").read_text()
+
+
+def test_in_a_pbs_job_each_node_counts_its_own_gpus(ssh_hosts):
+    (ssh_hosts.home / ".bashrc").write_text("export CUDA_VISIBLE_DEVICES=0,1,2")
+    Path("nodes").write_text("node1\nnode2\n")
+    job = "PBS_JOBID=7.server PBS_NODEFILE=$PWD/nodes CUDA_VISIBLE_DEVICES=0"
+    done = shell(ssh_hosts, f"export {job}; dist_run --no-label {SHOW}", on="node1")
+    assert column(ranks(done.stdout), "host") == ["node1", *["node2"] * 3]
