@@ -71,6 +71,23 @@ def test_a_warning_signal_and_scancel(guests, runtime, kind):
     assert got == [["USR1", "TERM", "saved"]] * 2, output
 
 
+def test_a_warning_reaches_the_saver_behind_a_wrapper(guests, runtime):
+    job = guests.submit("-c2", f"{launch(runtime)} -- sh -c 'sh saver.sh; echo >ended'")
+    await_ranks(1, "up{}")
+    guests.run("scancel", "--batch", "--signal=USR1", job)
+    assert wait_for_line("got0") == "USR1"
+    guests.run("scancel", job)
+    output = guests.wait(job, status=None).output
+    assert text_of("got0").split()[:2] == ["USR1", "TERM"], output
+
+
+def test_a_nodes_containers_together_stay_within_the_jobs_memory(guests):
+    guests.start_runtime("docker")
+    script = f"{launch('docker')} --nproc-per-node 2 -- cat /sys/fs/cgroup/memory.max >out"
+    guests.sbatch("-c2 --mem=400M", script)
+    assert text_of("out").split() == [str(200 * 2**20)] * 2
+
+
 def test_a_rank_has_the_jobs_cpus_and_memory(guests, runtime):
     Path("rank").write_text(
         """grep Cpus_allowed_list /proc/self/status
