@@ -350,6 +350,7 @@ _disthelpers_start() {
     _disthelpers_exec "$@"
 }
 
+# Reads that process id, passes on the signals that came before it, and waits for the process.
 _disthelpers_await() {
     local _disthelpers_pid="" _disthelpers_early
     # A trap could cut `read` short, but not in a subshell.

@@ -109,6 +109,9 @@ class OutputOptions(Record):
     progress: str | None = None  # If set, only lines that match this pattern are activity.
     timestamps: bool = False
 
+    def log_path(self, name: str) -> str:
+        return f"{self.log_dir}/{self.log_prefix}{name}"
+
 
 class InputOptions(Record):
     rank: int | None  # Who gets the coordinator's standard input; None for all.

@@ -53,12 +53,12 @@ class Tries:
                 one.descriptor: stack.enter_context(one.for_one_try()) for one in self._inputs
             }
             if "srun" in map(os.path.basename, self._command):  # Perhaps behind `env`.
-                from .srun import SrunMessages  # These two would slow every other call's start.
+                from .srun import SrunMessages  # Slow to import.
 
                 srun = SrunMessages()
                 streams[STDERR] = stack.enter_context(srun.passed_on())
             if has_terminal():
-                from .terminal import GroupSignals
+                from .terminal import GroupSignals  # Slow to import.
 
                 group = stack.enter_context(closing(GroupSignals()))
             status = self._supervise(env, streams, group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.util import find_spec
 
 PACKAGES = {"hostlist": "python-hostlist", "netifaces": "netifaces-plus", "tenacity": "tenacity"}
 
@@ -11,7 +12,7 @@ PACKAGES = {"hostlist": "python-hostlist", "netifaces": "netifaces-plus", "tenac
 def require(*modules: str) -> None:
     """Raise ModuleNotFoundError if one of the modules is missing, without importing any."""
     for module in modules:
-        if not _is_installed(module):
+        if find_spec(module) is None:
             raise ModuleNotFoundError(describe_missing(module), name=module)
 
 
@@ -27,11 +28,6 @@ def pip_install(*packages: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *packages])
 
 
-def _is_installed(module: str) -> bool:
-    # importlib.util would do the same, but is slow to import.
-    return any(finder.find_spec(module, None) for finder in sys.meta_path)
-
-
 def _install_command() -> str:
     import shlex  # Slow to import.
 
@@ -39,7 +35,7 @@ def _install_command() -> str:
     shell_file = os.path.join(clone, "shell", "dist_helpers.sh")
     if not os.path.isfile(shell_file):
         return pip_install(*PACKAGES.values())
-    if sys.prefix != sys.base_prefix and _is_installed("pip"):
+    if sys.prefix != sys.base_prefix and find_spec("pip"):
         return pip_install(clone)
     # The system's Python may refuse pip. The shell file looks for this environment first.
     python = os.path.join(clone, ".venv", "bin", "python")

@@ -153,13 +153,12 @@ class Inspector:
         """Add all threads' stacks to a file in the log directory, if there is one."""
         output = self._spec.output
         if output.log_dir and threads:
-            path = f"{output.log_dir}/{output.log_prefix}rank{rank}.stack"
             lines = [time.strftime("%F %T")]
             for name, stack in threads.items():
                 lines += [name, *(f"    {frame}" for frame in stack)]
             try:
                 os.makedirs(output.log_dir, exist_ok=True)
-                with open(path, "a", encoding="utf-8") as file:
+                with open(output.log_path(f"rank{rank}.stack"), "a", encoding="utf-8") as file:
                     file.write("\n".join(lines) + "\n")
             except OSError as error:
                 warn(f"{self._link.host}: cannot save a stack: {error.strerror}")

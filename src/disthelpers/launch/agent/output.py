@@ -39,7 +39,7 @@ class OutputCopier:
         from .logs import LogFiles  # Most launches have none.
 
         self._logs = self._logs or LogFiles(self._link.host, self._wake)
-        return self._logs.open(f"{self.options.log_dir}/{self.options.log_prefix}{name}")
+        return self._logs.open(self.options.log_path(name))
 
     def may_read(self, child: Child) -> bool:
         """Say whether there is room for more of this child's output."""
