@@ -282,7 +282,7 @@ END
 # shellcheck disable=SC2262,SC2263 # The alias is for `eval` alone.
 _disthelpers_print_trap() {
     _disthelpers_signal=$1
-    # shellcheck disable=SC2317 # It stands in for `trap`.
+    # shellcheck disable=SC2317,SC2329 # It stands in for `trap`.
     _disthelpers_trap() { [ "${3#SIG}" != "$_disthelpers_signal" ] || printf %s "$2"; }
     # shellcheck disable=SC3044
     [ -z "${BASH_VERSION-}" ] || shopt -s expand_aliases
