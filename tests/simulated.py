@@ -18,14 +18,14 @@ from pathlib import Path
 
 import disthelpers
 from disthelpers import Job, Node
-from disthelpers.diagnosis.evidence import Process, ProcessExit
-from disthelpers.doctor.facts import Facts
-from disthelpers.job import schedulers
+from disthelpers.job import schedulers, transports
 from disthelpers.job.model import with_nodes
-from disthelpers.launch import frames, protocol, transports
+from disthelpers.launch.agent.facts import Facts
 from disthelpers.launch.agent.link import Dialer
-from disthelpers.launch.connection import Connection, new_scratch
-from disthelpers.launch.handshake import SECRET_VARIABLE
+from disthelpers.launch.diagnosis.evidence import Process, ProcessExit
+from disthelpers.launch.protocol import frames, messages
+from disthelpers.launch.protocol.connection import Connection, new_scratch
+from disthelpers.launch.protocol.handshake import SECRET_VARIABLE
 from disthelpers.rendezvous.head import Endpoint
 
 SLOTS = 2
@@ -73,26 +73,26 @@ def answers(host, hosts, task, message):
     is_head = host == hosts[0]
 
     def finish(*processes):
-        yield protocol.Output(1, f"{host}\n".encode())
-        yield from (protocol.Exited(ProcessExit(process, host, 0, 0.0)) for process in processes)
-        yield protocol.Done()
+        yield messages.Output(1, f"{host}\n".encode())
+        yield from (messages.Exited(ProcessExit(process, host, 0, 0.0)) for process in processes)
+        yield messages.Done()
 
-    if isinstance(message, protocol.LaunchSpec) and isinstance(task, protocol.RunOnce):
+    if isinstance(message, messages.LaunchSpec) and isinstance(task, messages.RunOnce):
         yield from finish(Process("true"))
-    elif isinstance(message, protocol.LaunchSpec):
-        yield protocol.Ready(ENDPOINT if is_head or isinstance(task, protocol.Examine) else None)
-    elif isinstance(message, protocol.Start) and isinstance(task, protocol.RunRanks):
-        yield protocol.Started([])
+    elif isinstance(message, messages.LaunchSpec):
+        yield messages.Ready(ENDPOINT if is_head or isinstance(task, messages.Examine) else None)
+    elif isinstance(message, messages.Start) and isinstance(task, messages.RunRanks):
+        yield messages.Started([])
         yield from finish(*(Process("a rank", rank) for rank in range(SLOTS)))
-    elif isinstance(message, protocol.Start) and is_head:
-        yield from (protocol.StartDaemon(other, "daemon " * 150) for other in hosts[1:])
+    elif isinstance(message, messages.Start) and is_head:
+        yield from (messages.StartDaemon(other, "daemon " * 150) for other in hosts[1:])
         yield from finish(Process("mpirun"))
-    elif isinstance(message, protocol.StartDaemon):
+    elif isinstance(message, messages.StartDaemon):
         yield from finish(Process("a daemon", mpirun_seconds=10))
-    elif isinstance(message, protocol.Probe):
-        yield protocol.Examined(vars(Facts(calls=dict.fromkeys(message.callees, ""), cpus=SLOTS)))
-    elif isinstance(message, protocol.Stop):
-        yield protocol.Done()
+    elif isinstance(message, messages.Probe):
+        yield messages.Examined(vars(Facts(calls=dict.fromkeys(message.callees, ""), cpus=SLOTS)))
+    elif isinstance(message, messages.Stop):
+        yield messages.Done()
 
 
 def agents(hostlist, *agent_command):
@@ -107,7 +107,7 @@ def agents(hostlist, *agent_command):
     for host, end in zip(hosts, ends):
         connection = Connection(end.fileno(), end.fileno(), scratch)
         end.setblocking(True)
-        connection.send(protocol.Hello(host))
+        connection.send(messages.Hello(host))
         selector.register(end, selectors.EVENT_READ, (host, connection))
     while selector.get_map():
         for key, _ in selector.select():

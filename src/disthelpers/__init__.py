@@ -62,18 +62,18 @@ __all__ = [
 
 TYPE_CHECKING = False  # Importing it from typing would cost more than this whole file.
 if TYPE_CHECKING:
-    from .containers.options import container_args
-    from .diagnosis.evidence import Failure, StackGroup
     from .dist_env import init_dist_env
-    from .doctor.results import Check, DoctorResult, Finding
-    from .doctor.run import dist_doctor
     from .errors import Cancelled, DeadlineError, DistHelpersError, InputError, StartError
     from .fabric.load import fabric_env, load_fabric_env
     from .hostfile import read_hostfile, write_hostfile
     from .hostlists import compress_hostlist, expand_hostlist
     from .job import Job, Node, current_job
+    from .launch.containers.options import container_args
+    from .launch.diagnosis.evidence import Failure, StackGroup
+    from .launch.doctor.results import Check, DoctorResult, Finding
+    from .launch.doctor.run import dist_doctor
     from .launch.each import dist_each
-    from .launch.results import (
+    from .launch.lifecycle.results import (
         Attempt,
         EachResult,
         LaunchError,
@@ -102,18 +102,18 @@ if TYPE_CHECKING:
     )
 else:
     _EXPORTS = {
-        "containers.options": ["container_args"],
-        "diagnosis.evidence": ["Failure", "StackGroup"],
+        "launch.containers.options": ["container_args"],
+        "launch.diagnosis.evidence": ["Failure", "StackGroup"],
         "dist_env": ["init_dist_env"],
-        "doctor.results": ["Check", "DoctorResult", "Finding"],
-        "doctor.run": ["dist_doctor"],
+        "launch.doctor.results": ["Check", "DoctorResult", "Finding"],
+        "launch.doctor.run": ["dist_doctor"],
         "errors": ["Cancelled", "DeadlineError", "DistHelpersError", "InputError", "StartError"],
         "fabric.load": ["fabric_env", "load_fabric_env"],
         "hostfile": ["read_hostfile", "write_hostfile"],
         "hostlists": ["compress_hostlist", "expand_hostlist"],
         "job": ["Job", "Node", "current_job"],
         "launch.each": ["dist_each"],
-        "launch.results": [
+        "launch.lifecycle.results": [
             "Attempt",
             "EachResult",
             "LaunchError",

@@ -21,9 +21,9 @@ from cluster.faults import FAULTS, inject, our_launch, report
 from cluster.slurm_cluster import Cluster
 from harness import BIN
 
-from disthelpers.diagnosis.blame import diagnose
-from disthelpers.diagnosis.evidence import Evidence, Failure, RankState, Verdict
-from disthelpers.diagnosis.stacks import stack_rows
+from disthelpers.launch.diagnosis.blame import diagnose
+from disthelpers.launch.diagnosis.evidence import Evidence, Failure, RankState, Verdict
+from disthelpers.launch.diagnosis.stacks import stack_rows
 
 NODES = 4
 GOAL = 0.95

@@ -14,13 +14,13 @@ import time
 import tracemalloc
 
 from disthelpers import Job, Node, current_job
-from disthelpers.diagnosis.folding import fold
-from disthelpers.doctor.facts import Facts
-from disthelpers.doctor.network_checks import network_checks
-from disthelpers.doctor.node_checks import node_checks
-from disthelpers.doctor.problems import make_result
 from disthelpers.hostfile import render_hostfile
 from disthelpers.job.schedulers import Advice
+from disthelpers.launch.agent.facts import Facts
+from disthelpers.launch.diagnosis.folding import fold
+from disthelpers.launch.doctor.network_checks import network_checks
+from disthelpers.launch.doctor.node_checks import node_checks
+from disthelpers.launch.doctor.results import make_result
 from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext
 
 SIZES = (1_000, 10_000, 100_000)

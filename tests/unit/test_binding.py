@@ -11,8 +11,7 @@ from machines import aurora_like, lumi_like
 from sysfs_tree import Tree
 
 from disthelpers import InputError, dist_run
-from disthelpers.binding.node import gpus_of_ranks, share_out
-from disthelpers.binding.shares import as_shares, split_evenly, split_near
+from disthelpers.job.binding import as_shares, gpus_of_ranks, share_out, split_evenly, split_near
 from disthelpers.system.cpus import parse_cpu_list
 from disthelpers.system.gpus import local_gpus
 from disthelpers.system.ranges import compress_ranges

@@ -8,9 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disthelpers import Attempt, InputError, dist_run
-from disthelpers.diagnosis.blame import diagnose
-from disthelpers.diagnosis.clues import ClueFinder
-from disthelpers.diagnosis.evidence import (
+from disthelpers.launch.agent import scanner
+from disthelpers.launch.agent.py_spy import parse
+from disthelpers.launch.agent.scanner import KEYWORDS
+from disthelpers.launch.coordinator.attempts import acquit_repeats
+from disthelpers.launch.diagnosis.blame import diagnose
+from disthelpers.launch.diagnosis.clues import ClueFinder
+from disthelpers.launch.diagnosis.evidence import (
     Evidence,
     Failure,
     NodeLoss,
@@ -20,11 +24,7 @@ from disthelpers.diagnosis.evidence import (
     RankState,
     Verdict,
 )
-from disthelpers.diagnosis.stacks import fold_stacks, short_form, stack_rows
-from disthelpers.launch.agent import scanner
-from disthelpers.launch.agent.py_spy import parse
-from disthelpers.launch.agent.scanner import KEYWORDS
-from disthelpers.launch.coordinator.attempts import acquit_repeats
+from disthelpers.launch.diagnosis.stacks import fold_stacks, short_form, stack_rows
 from disthelpers.system import memory
 
 TORCH = "/venv/lib/python3.11/site-packages/torch"

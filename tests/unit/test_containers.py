@@ -12,9 +12,9 @@ from machines import aurora_like, dgx_a100, hygon_node, laptop, mi300x, p5, slin
 from sysfs_tree import Tree
 
 from disthelpers import DistHelpersError, dist_run
-from disthelpers.containers.access import read_access
-from disthelpers.containers.request import parse_container
-from disthelpers.containers.runtimes import RUNTIMES, choose_runtime
+from disthelpers.launch.containers.access import read_access
+from disthelpers.launch.containers.request import parse_container
+from disthelpers.launch.containers.runtimes import RUNTIMES, choose_runtime
 
 IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
 WORKSPACE = SimpleNamespace(
@@ -294,7 +294,9 @@ def test_the_users_variables_go_in_but_not_those_of_the_hosts_software(tmp_path)
 
 
 def test_a_nodes_docker_containers_share_the_jobs_memory(monkeypatch):
-    monkeypatch.setattr("disthelpers.containers.access.memory_limit", lambda _root: 8 * 2**30)
+    monkeypatch.setattr(
+        "disthelpers.launch.containers.access.memory_limit", lambda _root: 8 * 2**30
+    )
     Path("docker").touch(0o755)
     monkeypatch.setenv("PATH", os.getcwd())
     plan = dist_run(["true"], container="a", nproc_per_node=4, dry_run=True, capture_output=True)

@@ -10,11 +10,11 @@ from harness import ROOT, SHELL_FILE
 
 import disthelpers
 from disthelpers.cli import COMMANDS
-from disthelpers.containers.runtimes import RUNTIMES
 from disthelpers.hostfile import FORMATS
 from disthelpers.job.launchers import LAUNCHERS
 from disthelpers.job.schedulers import SCHEDULERS, scheduler_named
-from disthelpers.launch.transports import TRANSPORTS
+from disthelpers.job.transports import TRANSPORTS
+from disthelpers.launch.containers.runtimes import RUNTIMES
 from disthelpers.rendezvous.frameworks import FRAMEWORKS
 
 PACKAGE = ROOT / "src/disthelpers"

@@ -6,11 +6,15 @@ import signal
 import pytest
 
 from disthelpers import Node
-from disthelpers.diagnosis import losses
-from disthelpers.diagnosis.blame import diagnose
-from disthelpers.diagnosis.clues import ClueFinder
-from disthelpers.diagnosis.evidence import Evidence, NodeLoss, Process, ProcessExit
-from disthelpers.diagnosis.progress import (
+from disthelpers.job.schedulers import Standing
+from disthelpers.job.transports import HostsFailed
+from disthelpers.launch.agent.scanner import KEYWORDS
+from disthelpers.launch.coordinator.node_states import NodeStates
+from disthelpers.launch.diagnosis import losses
+from disthelpers.launch.diagnosis.blame import diagnose
+from disthelpers.launch.diagnosis.clues import ClueFinder
+from disthelpers.launch.diagnosis.evidence import Evidence, NodeLoss, Process, ProcessExit
+from disthelpers.launch.lifecycle.deadlines import (
     Limits,
     Progress,
     SavingTime,
@@ -18,11 +22,7 @@ from disthelpers.diagnosis.progress import (
     saving_time,
     with_exit,
 )
-from disthelpers.job.schedulers import Standing
-from disthelpers.launch.agent.scanner import KEYWORDS
-from disthelpers.launch.coordinator.layout import Layout
-from disthelpers.launch.coordinator.node_states import NodeStates
-from disthelpers.launch.transports import HostsFailed
+from disthelpers.launch.lifecycle.layout import Layout
 from disthelpers.system.clock import RunningClock
 
 RESET = ClueFinder(KEYWORDS).feed("Connection reset by peer", 0)

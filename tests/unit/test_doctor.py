@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disthelpers import Node
-from disthelpers.doctor import probe
-from disthelpers.doctor.bandwidth_check import Ring, bandwidth_check
-from disthelpers.doctor.facts import Facts
-from disthelpers.doctor.network_checks import network_checks
-from disthelpers.doctor.node_checks import node_checks
-from disthelpers.doctor.problems import Problem, make_check, make_result
 from disthelpers.job.schedulers import Advice
-from disthelpers.launch.protocol import Measured
+from disthelpers.launch.agent import probe
+from disthelpers.launch.agent.facts import Facts
+from disthelpers.launch.doctor.bandwidth_check import Ring, bandwidth_check
+from disthelpers.launch.doctor.network_checks import network_checks
+from disthelpers.launch.doctor.node_checks import node_checks
+from disthelpers.launch.doctor.results import Problem, make_check, make_result
+from disthelpers.launch.protocol.messages import Measured
 from disthelpers.rendezvous.head import Endpoint
 
 GPUS = Facts(installed_gpus=8, cpus=8)

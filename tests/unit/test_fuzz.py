@@ -23,7 +23,6 @@ from disthelpers import (
     read_hostfile,
     write_hostfile,
 )
-from disthelpers.containers.request import parse_container
 from disthelpers.fabric.explain import explain
 from disthelpers.fabric.load import plan_fabric
 from disthelpers.fabric.review import _RULES
@@ -31,8 +30,9 @@ from disthelpers.fabric.site_file import read_site_files
 from disthelpers.job.schedulers.slurm import scontrol
 from disthelpers.job.schedulers.slurm.variables import gpu_request
 from disthelpers.job.variables import compress_counts, parse_counts
-from disthelpers.launch import frames, protocol
-from disthelpers.launch.lines import last_lines
+from disthelpers.launch.containers.request import parse_container
+from disthelpers.launch.protocol import frames, messages
+from disthelpers.launch.protocol.lines import last_lines
 from disthelpers.rendezvous import wire
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
@@ -205,9 +205,9 @@ def test_container_options(text):
 @example(b'{"=":"Credit","size":4}', 0)
 def test_a_frame_is_one_message_and_leaves_the_next_intact(payload, kind):
     buffer = bytearray(len(payload).to_bytes(4, "big") + bytes([kind]) + payload)
-    if messages := accepted(frames.decode, buffer + frames.encode(protocol.Done())):
-        assert messages[1:] == [protocol.Done()]
-        assert type(messages[0]).__name__.encode() in payload or messages[0].data == payload
+    if found := accepted(frames.decode, buffer + frames.encode(messages.Done())):
+        assert found[1:] == [messages.Done()]
+        assert type(found[0]).__name__.encode() in payload or found[0].data == payload
 
 
 @fuzz

@@ -5,7 +5,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disthelpers.launch.lines import LONGEST_LINE, LineBuffer, last_lines
+from disthelpers.launch.protocol.lines import LONGEST_LINE, LineBuffer, last_lines
 
 pieces = st.lists(st.sampled_from([b"\n", b"\r", b"a", b"\xff", b"\r\n", b"b\nc"]), max_size=20)
 

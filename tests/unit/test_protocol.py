@@ -13,19 +13,19 @@ from hypothesis import strategies as st
 from strategies import awkward_text
 
 from disthelpers import DistHelpersError
-from disthelpers.containers.request import Container, Mount
-from disthelpers.diagnosis.evidence import Process, ProcessExit
-from disthelpers.launch import frames, handshake, protocol, sealing
 from disthelpers.launch.agent.link import Dialer
+from disthelpers.launch.containers.request import Container, Mount
 from disthelpers.launch.coordinator.listener import Listener, listen_on_any
+from disthelpers.launch.diagnosis.evidence import Process, ProcessExit
+from disthelpers.launch.protocol import frames, handshake, messages, sealing
 from disthelpers.rendezvous.head import Endpoint
 
 
 def spec_with(text):
-    return protocol.LaunchSpec(
+    return messages.LaunchSpec(
         id="1",
         job_id=None,
-        task=protocol.RunMpi([text]),
+        task=messages.RunMpi([text]),
         command=[text],
         directory=text,
         hosts="n[1-2]",
@@ -36,7 +36,7 @@ def spec_with(text):
         carried_variables={},
         variables={"A": None},
         container=Container("image", None, [Mount(text, "/b")], "/", {}, []),
-        output=protocol.OutputOptions(),
+        output=messages.OutputOptions(),
         grace=1.5,
         grace_after_cancel=2,
         cpus="0",
@@ -44,21 +44,21 @@ def spec_with(text):
     )
 
 
-messages = st.one_of(
+any_message = st.one_of(
     st.builds(spec_with, awkward_text),
-    st.builds(protocol.Output, st.sampled_from([1, 2]), st.binary()),
-    st.builds(protocol.Notice, st.just("warning"), awkward_text),
-    st.just(protocol.Probe({"n1": Endpoint("::1", 1)}, 2.5)),
+    st.builds(messages.Output, st.sampled_from([1, 2]), st.binary()),
+    st.builds(messages.Notice, st.just("warning"), awkward_text),
+    st.just(messages.Probe({"n1": Endpoint("::1", 1)}, 2.5)),
     st.just(
-        protocol.Exited(
+        messages.Exited(
             ProcessExit(Process("rank 1", 1), "n1", 7, 1.0, None, ["\udcff"], False, [], [])
         )
     ),
-    st.just(protocol.Done()),
+    st.just(messages.Done()),
 )
 
 
-@given(st.lists(messages, max_size=5), st.integers(1, 300))
+@given(st.lists(any_message, max_size=5), st.integers(1, 300))
 def test_messages_arrive_typed_and_whole_however_the_bytes_are_cut(sent, size):
     data, buffer, received = b"".join(map(frames.encode, sent)), bytearray(), []
     for start in range(0, len(data), size):
@@ -82,8 +82,8 @@ def test_an_oversized_frame_is_refused_before_it_has_arrived():
 
 
 def test_every_message_is_described():
-    text = protocol.__doc__
-    for kind in protocol.Message.__subclasses__():
+    text = messages.__doc__
+    for kind in messages.Message.__subclasses__():
         assert kind.__doc__ or kind.__name__ in text, kind
 
 
@@ -137,7 +137,7 @@ def test_strangers_get_nothing_and_keep_no_agent_out(listener):
 
         for _ in range(20):  # These say nothing, and are more than there is room for.
             stranger()
-        for junk in (b"GET / HTTP/1.0\r\n\r\n" * 10, frames.encode(protocol.Hello("n1")) * 9):
+        for junk in (b"GET / HTTP/1.0\r\n\r\n" * 10, frames.encode(messages.Hello("n1")) * 9):
             (end := stranger()).sendall(junk)
             assert len(everything_until_it_hangs_up(end)) <= 2 * handshake.SIZE
         (mirror := stranger()).sendall(handshake.new_challenge())
@@ -190,8 +190,8 @@ def test_a_port_range_that_is_used_up_is_named(listener):
 
 def test_a_sealed_spec_shows_no_value_and_opens_only_with_the_secret():
     spec = spec_with("hunter2").replace(
-        task=protocol.RunOnce(),
-        service=protocol.Service("ray", "", None, 1.0, secret="hunter2"),
+        task=messages.RunOnce(),
+        service=messages.Service("ray", "", None, 1.0, secret="hunter2"),
         **dict.fromkeys(["hosts", "job_id"], "n1"),
         first_hosts=["n1"],
     )

@@ -9,8 +9,8 @@ import pytest
 from harness import BIN, ROOT, Background, cli, is_running, text_of, wait_for_line
 
 from disthelpers import InputError, dist_run, get_unused_port
-from disthelpers.diagnosis.evidence import Evidence, Process, ProcessExit
-from disthelpers.diagnosis.service_blame import diagnose_with_service
+from disthelpers.launch.diagnosis.blame import diagnose_with_service
+from disthelpers.launch.diagnosis.evidence import Evidence, Process, ProcessExit
 
 SERVE = f"python {ROOT}/examples/serve.py"
 ASK = ["python", ROOT / "examples/ask_server.py"]

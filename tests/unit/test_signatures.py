@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from disthelpers.diagnosis.signatures import CAUSE, LOST_PEER, SIGNATURES, WAITED, recognise
 from disthelpers.launch.agent.scanner import KEYWORDS
+from disthelpers.launch.diagnosis.signatures import CAUSE, LOST_PEER, SIGNATURES, WAITED, recognise
 
 
 def dump_signal(sender, enqueued, completed):

@@ -9,8 +9,8 @@ example:
 
 import argparse
 
-from ..containers.options import container_args
 from ..errors import InputError, quoted
+from ..launch.containers.options import container_args
 from .arguments import add_container_access
 
 

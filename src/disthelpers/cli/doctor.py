@@ -8,7 +8,7 @@ example:
 
 import argparse
 
-from ..doctor.run import dist_doctor
+from ..launch.doctor.run import dist_doctor
 from ..system.log import STDOUT, wants_colour
 from .arguments import DURATIONS, add_command, add_duration, call
 from .launching import add_check_command, add_ranks

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     changes, context = dist_env_changes(os.environ, framework, for_this_process=True)
     _review_launcher(command, framework, context.job)
     if binding != "none":
-        from ..binding.task import bind_task  # Slow to import.
+        from ..job.task_binding import bind_task  # Slow to import.
 
         if share := bind_task(context.job, os.environ, near_gpu=binding == "gpu"):
             changes |= thread_count(os.environ, share.threads)

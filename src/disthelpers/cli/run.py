@@ -8,8 +8,8 @@ example:
 
 import argparse
 
+from ..launch.protocol.services import SERVICES
 from ..launch.run import dist_run
-from ..launch.services import SERVICES
 from .arguments import Once, add_command, add_duration, add_framework, call, numbers
 from .launching import add_label, add_run_options
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from ..errors import DistHelpersError
 from ..job.discovery import discover, discover_allocation
 from ..job.schedulers import find_scheduler
-from ..launch.transports import choose_transport
+from ..job.transports import choose_transport
 from ..system import ownership, settings
 from ..system.clock import countdown
 from ..system.interpreter import own_command

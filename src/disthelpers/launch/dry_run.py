@@ -6,9 +6,9 @@ import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..binding.shares import Share
 from ..errors import DistHelpersError
 from ..hostlists import compress_hostlist
+from ..job.binding import Share
 from ..rendezvous.frameworks import FRAMEWORKS, Peer
 from ..rendezvous.head import Endpoint
 from ..rendezvous.rank_env import task_variables, thread_count
@@ -20,8 +20,8 @@ from .agent.ranks import rank_commands, ranks_on_node
 from .agent.workspace import WorkspacePlan
 from .coordinator.attempts import RunPlan
 from .coordinator.context import LaunchContext
-from .coordinator.layout import Layout
-from .protocol import LaunchSpec, RunRanks, Start
+from .lifecycle.layout import Layout
+from .protocol.messages import LaunchSpec, RunRanks, Start
 
 _LISTED_NODES = 16
 _HIDDEN = "..."

@@ -8,9 +8,6 @@ import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
-from ..containers.request import DEFAULT_PULL_TIMEOUT
-from ..diagnosis import causes, folding
-from ..diagnosis.evidence import Failure
 from ..errors import DeadlineError, InputError
 from ..job import Node
 from ..job.model import with_all_nodes
@@ -19,14 +16,11 @@ from ..system import arguments, settings
 from ..system.literals import RuntimeName
 from ..system.log import STDERR, STDOUT, report_failure, warn
 from ..system.signals import signal_name
+from .containers.request import DEFAULT_PULL_TIMEOUT
 from .coordinator.agent_group import AgentGroup
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import LaunchContext, launch_context
-from .coordinator.layout import Layout, Placement, plan_layout
-from .coordinator.spec import make_spec
-from .coordinator.stdin import InputFeed, InputSource, parse_stdin, standard_input
-from .coordinator.warnings import jobs_warning
-from .options import (
+from .coordinator.options import (
     DEFAULT_NODE_TIMEOUT,
     AgentOptions,
     Command,
@@ -34,8 +28,14 @@ from .options import (
     parse_container_options,
     parse_hosts,
 )
-from .protocol import InputOptions, Output, OutputOptions, RunOnce
-from .results import EachResult, NodeResult
+from .coordinator.spec import make_spec
+from .coordinator.stdin import InputFeed, InputSource, parse_stdin, standard_input
+from .coordinator.warnings import jobs_warning
+from .diagnosis import causes, folding
+from .diagnosis.evidence import Failure
+from .lifecycle.layout import Layout, Placement, plan_layout
+from .lifecycle.results import EachResult, NodeResult
+from .protocol.messages import InputOptions, Output, OutputOptions, RunOnce
 
 _RULE = "-" * 15
 _MAY_HAVE_SAVED = "it exited after the job's warning, {}, and may have only saved its work"

@@ -7,8 +7,6 @@ import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
-from ..containers.request import DEFAULT_PULL_TIMEOUT
-from ..diagnosis.progress import Limits
 from ..errors import InputError
 from ..job import Node
 from ..rendezvous.framework_choice import choose_framework
@@ -18,14 +16,11 @@ from ..retry import RetryPolicy
 from ..system import arguments
 from ..system.literals import Binding, FrameworkName, RuntimeName, ServiceName
 from ..system.log import STDERR, STDOUT, warn
+from .containers.request import DEFAULT_PULL_TIMEOUT
 from .coordinator.attempts import RunPlan
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import launch_context
-from .coordinator.layout import Placement
-from .coordinator.requeue import Requeue, parse_requeue_signals
-from .coordinator.spec import fabric_variables
-from .coordinator.stdin import parse_stdin
-from .options import (
+from .coordinator.options import (
     DEFAULT_NODE_TIMEOUT,
     AgentOptions,
     parse_command,
@@ -34,10 +29,15 @@ from .options import (
     parse_place,
     parse_service,
 )
-from .protocol import OutputOptions
-from .results import RunResult
+from .coordinator.requeue import Requeue, parse_requeue_signals
+from .coordinator.spec import fabric_variables
+from .coordinator.stdin import parse_stdin
+from .lifecycle.deadlines import Limits
+from .lifecycle.layout import Placement
+from .lifecycle.results import RunResult
+from .protocol.messages import OutputOptions
+from .protocol.services import SERVICES
 from .running import RunCall, carry_out
-from .services import SERVICES
 
 DEFAULT_MAX_REQUEUES = 10
 DEFAULT_READY_TIMEOUT = 1800.0

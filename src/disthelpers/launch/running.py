@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ..diagnosis.evidence import Failure
 from ..errors import DistHelpersError, InputError
 from ..job.model import with_all_nodes
 from ..system.log import STDOUT, report_failure, warn
@@ -15,12 +14,13 @@ from .coordinator.attempts import Attempts, RunPlan
 from .coordinator.capture import CapturedOutput
 from .coordinator.command_review import review_command
 from .coordinator.context import LaunchContext
-from .coordinator.layout import Layout, Placement
 from .coordinator.planning import find_layout
 from .coordinator.requeue import Requeue
 from .coordinator.stdin import standard_input
-from .protocol import Examine, LaunchSpec, Output, RunRanks
-from .results import RunResult, run_result_from_json
+from .diagnosis.evidence import Failure
+from .lifecycle.layout import Layout, Placement
+from .lifecycle.results import RunResult, run_result_from_json
+from .protocol.messages import Examine, LaunchSpec, Output, RunRanks
 
 if TYPE_CHECKING:
     from .coordinator.report_file import ReportFile
@@ -92,7 +92,7 @@ def _coordinate(context: LaunchContext, call: RunCall, report_file: ReportFile |
 def _follow(
     context: LaunchContext, call: RunCall, joining: Joining, report_file: ReportFile | None
 ) -> RunResult:
-    from ..doctor.before_launch import check_spec  # Slow to import.
+    from .doctor.before_launch import check_spec  # Slow to import.
     from .peers.follower import Follower
 
     plan, nowhere = call.plan, Layout(())
@@ -156,7 +156,7 @@ def _run(
     """Check the nodes if that is wanted, and then run the attempts."""
     unfit: tuple[str, ...] = ()
     if plan.check:
-        from ..doctor.before_launch import check_before_launch  # Slow to import.
+        from .doctor.before_launch import check_before_launch  # Slow to import.
 
         checked = check_before_launch(context, plan, layout)
         if isinstance(checked, RunResult):

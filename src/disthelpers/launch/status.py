@@ -9,9 +9,6 @@ from collections.abc import Iterator, Sequence
 
 import disthelpers
 
-from ..diagnosis.evidence import RankState
-from ..diagnosis.folding import fold, sorted_hostlist
-from ..diagnosis.stacks import fold_stacks, stack_rows
 from ..errors import Cancelled, DistHelpersError, InputError
 from ..job.schedulers import environment_in_job
 from ..system import arguments
@@ -22,10 +19,13 @@ from ..system.record import Record
 from ..system.signals import signal_name
 from .coordinator.agent_group import AgentGroup
 from .coordinator.context import launch_context
-from .coordinator.layout import Placement, plan_layout
+from .coordinator.options import AgentOptions, Command
 from .coordinator.spec import make_spec
-from .options import AgentOptions, Command
-from .protocol import Inspected, OutputOptions, Survey
+from .diagnosis.evidence import RankState
+from .diagnosis.folding import fold, sorted_hostlist
+from .diagnosis.stacks import fold_stacks, stack_rows
+from .lifecycle.layout import Placement, plan_layout
+from .protocol.messages import Inspected, OutputOptions, Survey
 
 DEFAULT_TIMEOUT = 60.0
 _JSON_VERSION = 1

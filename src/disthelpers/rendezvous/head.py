@@ -46,7 +46,7 @@ def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
     import re  # These are slow to import, and a batch script mostly runs on the head.
     import subprocess
 
-    from ..launch.transports import choose_transport
+    from ..job.transports import choose_transport
     from ..system.interpreter import own_command
 
     transport = choose_transport(job, find_scheduler(env), env)

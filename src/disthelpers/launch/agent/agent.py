@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ...diagnosis.evidence import OomKill, Process, ProcessExit
 from ...errors import DistHelpersError
 from ...job.schedulers import Scheduler
 from ...system import log, memory
 from ...system.clock import FOREVER, countdown
 from ...system.processes import DEFAULT_GRACE, stop_trees
 from ...system.signals import ECHO_SECONDS, STOP_SIGNALS, SignalInbox
-from .. import protocol
-from ..protocol import LaunchSpec, Message
+from ..diagnosis.evidence import OomKill, Process, ProcessExit
+from ..protocol import messages
+from ..protocol.messages import LaunchSpec, Message
 from .child import Child, ChildOptions
 from .link import CoordinatorLink
 from .output import OutputCopier
@@ -94,7 +94,7 @@ class Agent:
             pass
         except DistHelpersError as error:
             self.status = error.exit_status
-            self.send(protocol.StartFailed(str(error), error.exit_status))
+            self.send(messages.StartFailed(str(error), error.exit_status))
         finally:
             with self.clean_up:
                 self._end_children()
@@ -102,7 +102,7 @@ class Agent:
             self._inspector.finish()
         self.output.finish_logs()
         self.children.clear()  # Their process ids may be given out again.
-        self.send(protocol.Done())
+        self.send(messages.Done())
         while not self.link.is_lost:  # If we hung up first, TCP could drop what we last sent.
             self._poll(FOREVER)
 
@@ -148,7 +148,7 @@ class Agent:
         ):
             advice = self._scheduler.advice.more_memory
             exit = exit.replace(oom_kill=OomKill(memory.memory_limit(), advice))
-        self.send(protocol.Exited(child.with_details(exit) if child else exit))
+        self.send(messages.Exited(child.with_details(exit) if child else exit))
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -156,10 +156,10 @@ class Agent:
         warnings: list[str] = []
         with log.redirected(lambda _kind, text: warnings.append(text)):
             yield
-        self.send(protocol.Started(warnings))
+        self.send(messages.Started(warnings))
 
     def send_notice(self, kind: str, text: str) -> None:
-        self.send(protocol.Notice(kind, text))
+        self.send(messages.Notice(kind, text))
 
     def _poll(self, seconds: float) -> None:
         """Wait at most that long for something to happen, and deal with it."""
@@ -196,20 +196,20 @@ class Agent:
         if self.link.is_lost:
             is_cancel = self._inbox.stop_signal is not None
             grace = self._grace_after_cancel if is_cancel else self._grace
-            self._begin_to_stop(protocol.Stop(signal.SIGTERM, grace))
+            self._begin_to_stop(messages.Stop(signal.SIGTERM, grace))
         if has_child_exited:
             self._reap()
         self.output.check_logs()
 
     def _on_message(self, message: Message) -> None:
-        if isinstance(message, protocol.Stop):
+        if isinstance(message, messages.Stop):
             is_news = not self._stop_signal and not message.is_on_its_way
             if is_news and self._scheduler.signals_descendants():
                 self.relay.forget_stop_signals()
             self._begin_to_stop(message)
-        elif isinstance(message, protocol.Inspect):
+        elif isinstance(message, messages.Inspect):
             self._inspect(message)
-        elif isinstance(message, protocol.SendSignal):
+        elif isinstance(message, messages.SendSignal):
             self._wait_for_same_signal(message.signal)
             self.relay.pass_on(message.signal, from_scheduler=False)
         elif type(message) in self._handlers and not self._stop_signal:
@@ -217,7 +217,7 @@ class Agent:
         else:
             self._unread[type(message)] = message
 
-    def _inspect(self, order: protocol.Inspect) -> None:
+    def _inspect(self, order: messages.Inspect) -> None:
         from .inspection import Inspector  # Slow to import.
 
         if self._inspector is None:
@@ -231,7 +231,7 @@ class Agent:
         for number in numbers:
             if number == signal.SIGCHLD:
                 continue
-            self.send(protocol.Signalled(number))
+            self.send(messages.Signalled(number))
             if number in STOP_SIGNALS and self._must_clean_up and self.relay.has_asked_to_stop:
                 # After a warning, this is the end. We must be done before we are killed.
                 self._kill_at = min(self._kill_at, time.monotonic() + self._grace_after_cancel)
@@ -258,7 +258,7 @@ class Agent:
             if process := child.options.process:
                 self.report_exit(process, child.tree.status or 0, child)
 
-    def _begin_to_stop(self, order: protocol.Stop) -> None:
+    def _begin_to_stop(self, order: messages.Stop) -> None:
         """Note when to signal the children and when to kill them. Later orders can only hasten."""
         now = time.monotonic()
         self._kill_at = min(self._kill_at, now + order.grace)
@@ -274,7 +274,7 @@ class Agent:
         self.writers.clear()
         number = self._stop_signal or signal.SIGTERM
         if not self._stop_signal:
-            self._begin_to_stop(protocol.Stop(number, self._grace))
+            self._begin_to_stop(messages.Stop(number, self._grace))
         if self._inspector:
             self._inspector.abort_for_stacks(self.children, self.output.pass_on, spare_savers=True)
         while self.relay.is_anyone_saving:

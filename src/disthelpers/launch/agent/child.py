@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from ...diagnosis.evidence import Process, ProcessExit, Usage
 from ...system.log import STDERR, STDOUT
 from ...system.processes import ProcessTree
 from ...system.record import Record
-from ..connection import new_scratch
-from ..lines import LineBuffer, last_lines
-from ..protocol import InputOptions
+from ..diagnosis.evidence import Process, ProcessExit, Usage
+from ..protocol.connection import new_scratch
+from ..protocol.lines import LineBuffer, last_lines
+from ..protocol.messages import InputOptions
 from .scanner import OutputScanner
 
 READ_SIZE = 2**16

@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from ...diagnosis.clues import ClueFinder
-from ...diagnosis.evidence import RankState
 from ...system import activity, procfs
 from ...system.clock import countdown
 from ...system.dependencies import pip_install
 from ...system.log import warn
 from ...system.processes import TREE_VARIABLE
 from ...system.signals import start_thread
-from ..protocol import INSPECTION_SECONDS, Inspect, Inspected, LaunchSpec, RunRanks
+from ..diagnosis.clues import ClueFinder
+from ..diagnosis.evidence import RankState
+from ..protocol.messages import INSPECTION_SECONDS, Inspect, Inspected, LaunchSpec, RunRanks
 from . import py_spy
 from .ancestor import Ancestor, find_py_spy
 from .child import Child, Lines

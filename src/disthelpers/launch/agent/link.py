@@ -13,10 +13,10 @@ from ...errors import DistHelpersError
 from ...system.clock import FOREVER, countdown
 from ...system.network import family_of
 from ...system.signals import start_thread
-from .. import handshake
-from ..connection import Connection, new_scratch
-from ..frames import encode
-from ..protocol import (
+from ..protocol import handshake
+from ..protocol.connection import Connection, new_scratch
+from ..protocol.frames import encode
+from ..protocol.messages import (
     CANNOT_CONNECT,
     HEARTBEATS,
     Credit,
@@ -79,7 +79,7 @@ class Dialer:
 
     def unseal(self, spec: LaunchSpec) -> LaunchSpec:
         """Decrypt a spec that has come over one of these connections."""
-        from ..sealing import unseal  # Slow to import.
+        from ..protocol.sealing import unseal  # Slow to import.
 
         return unseal(spec, self._secret)
 

@@ -9,7 +9,7 @@ from ...system import procfs
 from ...system.gpus import VISIBILITY_MASKS
 from ...system.log import warn
 from ...system.processes import own_descendants
-from ..protocol import StartFailed
+from ..protocol.messages import StartFailed
 from .agent import Agent
 from .node import NodeContext
 

@@ -12,8 +12,8 @@ from ...job.schedulers import Scheduler, find_scheduler
 from ...system import log, sysfs
 from ...system.interpreter import restore_callers_environment
 from ...system.signals import OTHER_WARNING_SIGNALS, catch_signals
-from .. import protocol
-from ..handshake import SECRET_VARIABLE
+from ..protocol import messages
+from ..protocol.handshake import SECRET_VARIABLE
 from .agent import Agent
 from .link import CoordinatorLink, Dialer
 
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from .ancestor import Ancestor
 
 # For each task, the module and the function that carry it out. Only that module gets imported.
-_TASKS: dict[type[protocol.Task], tuple[str, str]] = {
-    protocol.RunRanks: ("launch.agent.ranks", "run_ranks"),
-    protocol.RunOnce: ("launch.agent.ranks", "run_once"),
-    protocol.RunService: ("launch.agent.service", "run_service"),
-    protocol.Sweep: ("launch.agent.ranks", "sweep"),
-    protocol.RunMpi: ("launch.agent.mpi", "run_mpi"),
-    protocol.Survey: ("launch.agent.survey", "survey"),
-    protocol.CountGpus: ("launch.agent.node", "count_gpus"),
-    protocol.Examine: ("doctor.agent", "examine_node"),
+_TASKS: dict[type[messages.Task], tuple[str, str]] = {
+    messages.RunRanks: ("launch.agent.ranks", "run_ranks"),
+    messages.RunOnce: ("launch.agent.ranks", "run_once"),
+    messages.RunService: ("launch.agent.service", "run_service"),
+    messages.Sweep: ("launch.agent.ranks", "sweep"),
+    messages.RunMpi: ("launch.agent.mpi", "run_mpi"),
+    messages.Survey: ("launch.agent.survey", "survey"),
+    messages.CountGpus: ("launch.agent.node", "count_gpus"),
+    messages.Examine: ("launch.agent.examine", "examine_node"),
 }
 
 
@@ -83,7 +83,7 @@ def _make_ancestor(scheduler: Scheduler) -> Ancestor | None:
     return Ancestor(program, forwards_signals=not reaches_agent) if program else None
 
 
-def _carry_out(agent: Agent, spec: protocol.LaunchSpec) -> None:
+def _carry_out(agent: Agent, spec: messages.LaunchSpec) -> None:
     module, function = _TASKS[type(spec.task)]
     work = getattr(__import__(f"disthelpers.{module}", fromlist=[function]), function)
     gc.freeze()  # The modules are loaded, and need never be searched for garbage.

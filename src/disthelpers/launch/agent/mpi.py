@@ -10,14 +10,14 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ...containers.variables import launch_names
-from ...diagnosis.evidence import Process
 from ...errors import DeadlineError, DistHelpersError, StartError
 from ...hostfile import FORMATS
 from ...rendezvous import rank_env
 from ...system import limits, ownership
 from ...system.processes import own_descendants, signal_processes, tagged_targets
-from ..protocol import DaemonEnded, LaunchSpec, RunMpi, StartDaemon, StartFailed
+from ..containers.variables import launch_names
+from ..diagnosis.evidence import Process
+from ..protocol.messages import DaemonEnded, LaunchSpec, RunMpi, StartDaemon, StartFailed
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
 from .mpi_flavours import Flavour, RankBinding, Setup, flavour_of, rank_script, with_head_address

@@ -18,12 +18,12 @@ from ...system import limits, ownership, settings
 from ...system.gpus import installed_gpus, local_gpus, mask_entries, narrowest_mask
 from ...system.log import warn
 from ...system.record import Record
-from ..protocol import Counted, CountGpus, LaunchSpec, Ready, Start
+from ..protocol.messages import Counted, CountGpus, LaunchSpec, Ready, Start
 from .agent import Agent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...binding.shares import Share
+    from ...job.binding import Share
 
 _DESCRIPTORS_PER_RANK = 5  # Three pipes, a log, and the mark on a GPU.
 
@@ -171,7 +171,7 @@ def bind_ranks(spec: LaunchSpec, node: NodeContext, ranks: int) -> list[Share]:
     if spec.binding == "none":
         return []
 
-    from ...binding.node import are_the_jobs, gpus_of_ranks, share_out  # Most launches do without.
+    from ...job.binding import are_the_jobs, gpus_of_ranks, share_out  # Most launches do without.
 
     cpus = os.sched_getaffinity(0)
     if not are_the_jobs(cpus, node.scheduler, node.cpus):

@@ -6,10 +6,10 @@ import re
 import time
 from collections.abc import Callable
 
-from ...diagnosis.evidence import WAITED
 from ...system.clock import FOREVER
-from .. import protocol
-from ..lines import with_time
+from ..diagnosis.evidence import WAITED
+from ..protocol import messages
+from ..protocol.lines import with_time
 from .child import READ_SIZE, Child, Lines
 from .link import CoordinatorLink
 
@@ -22,7 +22,7 @@ _SMALLEST_READ = 4096
 
 class OutputCopier:
     def __init__(self, link: CoordinatorLink, wake: Callable[[], None]) -> None:
-        self.options = protocol.OutputOptions()  # Until the spec has come.
+        self.options = messages.OutputOptions()  # Until the spec has come.
         self._link, self._wake = link, wake
         self._logs: LogFiles | None = None
         self._last_activity = -FOREVER
@@ -62,7 +62,7 @@ class OutputCopier:
         text = lines.plain.decode(errors="replace") if lines and progress else ""
         if progress is None or any(re.search(progress, line) for line in text.splitlines()):
             self._last_activity = time.monotonic()
-            self._link.send(protocol.Activity())
+            self._link.send(messages.Activity())
 
     def pass_on(self, child: Child, lines: Lines) -> None:
         """Search the lines for clues, log them, and send them if they are to be shown."""
@@ -71,13 +71,13 @@ class OutputCopier:
             return
         clues = child.scanner.feed(lines.stream, plain, self._link.now())
         if any(clue.role == WAITED for clue in clues):
-            self._link.send(protocol.TimedOut())
+            self._link.send(messages.TimedOut())
         if self.options.timestamps:
             plain, labelled = with_time(plain), with_time(labelled)
         if self._logs and child.options.log is not None:
             self._logs.write(child.options.log, plain)
         if child.options.is_shown:
-            self._link.send(protocol.Output(lines.stream, labelled))
+            self._link.send(messages.Output(lines.stream, labelled))
 
     def check_logs(self) -> None:
         if self._logs:

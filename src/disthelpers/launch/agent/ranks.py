@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 
-from ...diagnosis.evidence import Process
 from ...job import Job
 from ...rendezvous import rank_env
 from ...rendezvous.frameworks import FRAMEWORKS, Peer, RankContext, SaveFile
 from ...system import ownership
 from ...system.processes import stop_tagged
-from ..protocol import LaunchSpec, RunOnce, RunRanks, Sweep
+from ..diagnosis.evidence import Process
+from ..protocol.messages import LaunchSpec, RunOnce, RunRanks, Sweep
 from .agent import Agent
 from .child import ChildOptions
 from .node import (

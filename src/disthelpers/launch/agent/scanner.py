@@ -8,8 +8,8 @@ from ...system.log import STDERR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...diagnosis.clues import ClueFinder
-    from ...diagnosis.evidence import Clue
+    from ..diagnosis.clues import ClueFinder
+    from ..diagnosis.evidence import Clue
 
 # Every line that fits a failure signature has one of these, in upper or lower case.
 _KEYWORDS = """abort, bad_alloc, bdbquit, broken pipe, connection, crashed, denied, died,
@@ -68,7 +68,7 @@ class OutputScanner:
         if not (self.finder and self.finder.expects_more) and not any(n in lower for n in _NEEDLES):
             return []
 
-        from ...diagnosis.clues import ClueFinder  # Slow to import.
+        from ..diagnosis.clues import ClueFinder  # Slow to import.
 
         self.finder = self.finder or ClueFinder(KEYWORDS)
         began = time.thread_time()

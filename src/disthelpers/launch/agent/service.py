@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Sequence
 
-from ...diagnosis.evidence import Process
 from ...errors import DeadlineError, InputError
 from ...job.addresses import address_to_publish
 from ...job.variables import parse_counts
@@ -13,7 +12,8 @@ from ...ports import connection_problem, get_unused_port, lease_ports
 from ...rendezvous import rank_env
 from ...system import memory, network, ownership, settings
 from ...system.clock import countdown
-from ..protocol import (
+from ..diagnosis.evidence import Process
+from ..protocol.messages import (
     LaunchSpec,
     Ready,
     RunService,
@@ -23,7 +23,7 @@ from ..protocol import (
     StartFailed,
     StartService,
 )
-from ..services import SERVICES, KnownService, ServiceNode, is_open, python_of
+from ..protocol.services import SERVICES, KnownService, ServiceNode, is_open, python_of
 from .agent import Agent
 from .child import HIDDEN, ChildOptions
 from .node import NodeContext, describe_node, prepare_node

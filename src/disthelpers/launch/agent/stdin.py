@@ -7,7 +7,7 @@ from collections import deque
 from functools import partial
 
 from ...system import streams
-from ..protocol import Input, InputRead, InputTaken
+from ..protocol.messages import Input, InputRead, InputTaken
 from .agent import Agent
 from .child import Child
 

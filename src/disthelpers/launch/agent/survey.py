@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...job.schedulers import find_scheduler
-from ..protocol import Inspected, LaunchSpec, Survey
+from ..protocol.messages import Inspected, LaunchSpec, Survey
 from .agent import Agent
 from .inspection import look_at
 from .rank_processes import Environment, find_ranks

@@ -13,14 +13,14 @@ from ...system.clock import countdown
 from ...system.log import report, warn
 from ...system.processes import signal_processes, tagged_targets
 from ...system.signals import STOP_SIGNALS
-from ..protocol import LaunchSpec, RunService
+from ..protocol.messages import LaunchSpec, RunService
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...containers.request import Container
-    from ...containers.runtimes import Runtime
+    from ..containers.request import Container
+    from ..containers.runtimes import Runtime
 
 _RUNTIME_SECONDS = 20  # For a runtime to carry out a small order.
 
@@ -56,9 +56,9 @@ class WorkspacePlan:
         return os.path.join(self.directory, name)
 
     def choose_runtime(self, container: Container) -> Runtime:
-        from ...containers.access import read_access  # Slow to import.
-        from ...containers.request import Mount
-        from ...containers.runtimes import choose_runtime
+        from ..containers.access import read_access  # Slow to import.
+        from ..containers.request import Mount
+        from ..containers.runtimes import choose_runtime
 
         own = filter(None, (self.directory, self.short_directory))
         mounts = [*container.mounts, *(Mount(path, path) for path in own)]

@@ -7,15 +7,15 @@ import signal
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ...diagnosis import losses
-from ...diagnosis.evidence import NodeLoss
-from ...diagnosis.folding import sorted_hostlist
 from ...hostlists import expand_hostlist
 from ...system import log
 from ...system.clock import countdown
 from ...system.processes import DEFAULT_GRACE
 from ...system.signals import ECHO_SECONDS, signal_name
-from .. import protocol
+from ..diagnosis import losses
+from ..diagnosis.evidence import NodeLoss
+from ..diagnosis.folding import sorted_hostlist
+from ..protocol import messages
 from . import cancel
 from .agent_watch import AgentWatch
 from .channel import Channel
@@ -132,10 +132,10 @@ class AgentGroup(AgentWatch):
             )
             self._context.console.call(partial(log.warn, text))
 
-    def _stop_order(self) -> protocol.Stop:
+    def _stop_order(self) -> messages.Stop:
         states, number = self._states, self.cancelled_by
         if number is None or not states.running:
-            return protocol.Stop(signal.SIGTERM, self._spec.grace)
+            return messages.Stop(signal.SIGTERM, self._spec.grace)
         if cancel.may_be_the_schedulers(self._context):  # It may be signalling the nodes too.
             self._poll_until(lambda: states.has_been_signalled, ECHO_SECONDS / 2)
         return cancel.cancel_order(
@@ -149,7 +149,7 @@ class AgentGroup(AgentWatch):
         self.lines = TransportLines(self._context, states)
         # An agent must give up well before we do, or we would never learn why.
         self._channel.start_agents(hosts, self._spec.name, min(seconds / 2, _CONNECT_SECONDS))
-        hellos = self.gather(protocol.Hello, seconds, need_all=need_all)
+        hellos = self.gather(messages.Hello, seconds, need_all=need_all)
         if door := self._context.door:  # A node may have been started anew, or have gone away.
             door.identities.update(
                 {host: it.peer.identity for host, it in hellos.items() if it.peer}
@@ -179,8 +179,8 @@ class AgentGroup(AgentWatch):
     def _sweep(self) -> None:
         """End the processes of agents that were killed, by starting new agents there."""
         hosts = [host for host, loss in self.lost.items() if loss.needs_sweep]
-        if hosts and not isinstance(self._spec.task, protocol.Sweep):
-            spec = self._spec.replace(task=protocol.Sweep())
+        if hosts and not isinstance(self._spec.task, messages.Sweep):
+            spec = self._spec.replace(task=messages.Sweep())
             with AgentGroup(self._context, spec, hosts) as sweepers:
                 patience = _REDIAL_SECONDS if self._context.door else _SWEEP_SECONDS
                 if sweepers.start(lambda: patience, need_all=False):

@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ... import __version__
-from ...diagnosis import losses
-from ...diagnosis.evidence import NodeLoss, ProcessExit, Verdict
 from ...system import log
 from ...system.clock import RunningClock
 from ...system.signals import STOP_SIGNALS
 from ...system.terminal import DeferredCtrlZ
-from .. import protocol
-from ..protocol import LaunchSpec, Message, Output
+from ..diagnosis import losses
+from ..diagnosis.evidence import NodeLoss, ProcessExit, Verdict
+from ..protocol import messages
+from ..protocol.messages import LaunchSpec, Message, Output
 from .channel import Channel, ConnectionClosed, Event, Received, TransportEnded, TransportLine
 from .context import LAST_OUTPUT_SECONDS, LaunchContext
 from .node_states import NodeStates
@@ -47,7 +47,7 @@ class AgentWatch:
         self.hosts = hosts
         self.clock = RunningClock(longest_step=min(2 * _POLL_SECONDS, context.node_timeout / 2))
         self.exits: list[ProcessExit] = []
-        self.inspected: list[tuple[str, protocol.Inspected]] = []  # With their hosts, in order.
+        self.inspected: list[tuple[str, messages.Inspected]] = []  # With their hosts, in order.
         self._warning_signals: set[int] = set()
         self.last_warning: int | None = None
         self.last_warning_at = -math.inf  # Whether an agent got it or we did.
@@ -97,7 +97,7 @@ class AgentWatch:
     @property
     def interruption(self) -> Verdict | None:
         """Why there is no point in going on, on any node. A sweep always goes on."""
-        if isinstance(self._spec.task, protocol.Sweep):
+        if isinstance(self._spec.task, messages.Sweep):
             return None
         return losses.interruption(self.cancelled_by, self._context.console.errors)
 
@@ -132,7 +132,7 @@ class AgentWatch:
             starter = transport.program if states.is_starting and is_one_step else None
             states.record_losses(losses.late_nodes(states.awaited, seconds, bool(reports), starter))
         # The agents are idle now, so this sets their clocks more exactly than any earlier reply.
-        self.broadcast(protocol.HeartbeatReply(time.monotonic()))
+        self.broadcast(messages.HeartbeatReply(time.monotonic()))
         return reports
 
     def wait_until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
@@ -142,12 +142,12 @@ class AgentWatch:
     def poll(self, seconds: float) -> None:
         """Wait at most that long for something to happen, and deal with it."""
         context, states = self._context, self._states
-        interval = min(context.node_timeout / protocol.HEARTBEATS, _POLL_SECONDS)
+        interval = min(context.node_timeout / messages.HEARTBEATS, _POLL_SECONDS)
         feed = None if self.is_stopping else self.input
         input_to_await = feed.pump(states.running, self.send) if feed else ()
         events = self._channel.poll(max(0, min(seconds, interval)), input_to_await)
         if self._ctrl_z.is_pending:
-            self.broadcast(protocol.Paused())
+            self.broadcast(messages.Paused())
             self._ctrl_z.stop()
         self.clock.tick(is_paused=states.is_suspended and not self.cancelled_by)
         now = self.clock.now
@@ -190,43 +190,43 @@ class AgentWatch:
     def _on_message(self, host: str, message: Message) -> None:
         is_all_progress = self._spec.output.progress is None and self._spec.service is None
         if isinstance(
-            message, (protocol.Activity, Output) if is_all_progress else protocol.Activity
+            message, (messages.Activity, Output) if is_all_progress else messages.Activity
         ):
             self.last_output_at = self.clock.now
         if isinstance(message, Output) and self._on_output:
             self._on_output(host, message)
         elif isinstance(message, Output):
             self._context.console.write(message.stream, message.data)
-        elif isinstance(message, protocol.Exited):
+        elif isinstance(message, messages.Exited):
             self.exits.append(message.exit)
-        elif isinstance(message, protocol.Inspected):
+        elif isinstance(message, messages.Inspected):
             self.inspected.append((host, message))
-        elif isinstance(message, protocol.Notice):
-            if not isinstance(self._spec.task, protocol.Examine):  # Its findings say it all.
+        elif isinstance(message, messages.Notice):
+            if not isinstance(self._spec.task, messages.Examine):  # Its findings say it all.
                 self._context.console.call(partial(log.emit, message.kind, message.text))
-        elif isinstance(message, protocol.Signalled) and message.signal not in _JOB_CONTROL:
+        elif isinstance(message, messages.Signalled) and message.signal not in _JOB_CONTROL:
             self._warning_signals.add(message.signal)
             self.last_warning, self.last_warning_at = message.signal, self.clock.now
             if self._context.door:  # Nobody else would tell the other nodes.
                 self._warn_all(message.signal)
-        elif isinstance(message, protocol.Signalled):
+        elif isinstance(message, messages.Signalled):
             self._states.on_signal(host, message.signal, self.clock.now, time.monotonic())
-        elif isinstance(message, (protocol.InputTaken, protocol.InputRead)):
+        elif isinstance(message, (messages.InputTaken, messages.InputRead)):
             if self.input:
                 self.input.on_answer(host, message)
-        elif isinstance(message, protocol.Hello) and message.version != __version__:
+        elif isinstance(message, messages.Hello) and message.version != __version__:
             reason = f"it has disthelpers {message.version}, and this host has {__version__}"
             self._states.drop([host], NodeLoss(reason))
-        elif isinstance(message, protocol.Cancel):
+        elif isinstance(message, messages.Cancel):
             self._context.inbox.post(message.signal)
-        elif isinstance(message, (protocol.StartDaemon, protocol.DaemonEnded)):
+        elif isinstance(message, (messages.StartDaemon, messages.DaemonEnded)):
             self.send(message.host, message)
-        elif isinstance(message, protocol.StartFailed):
+        elif isinstance(message, messages.StartFailed):
             loss = NodeLoss(message.reason, message.status, message.implicates_host)
             self._states.record_losses({host: loss.replace(is_at_start=True)})
-        elif isinstance(message, protocol.GaveUp) and host in self._states.running:
+        elif isinstance(message, messages.GaveUp) and host in self._states.running:
             self._states.record_losses({host: losses.GAVE_UP})
-        elif isinstance(message, protocol.Done):
+        elif isinstance(message, messages.Done):
             self._states.on_done(host)
         else:
             self._reports[type(message)][host] = message
@@ -237,7 +237,7 @@ class AgentWatch:
         if number not in STOP_SIGNALS:
             self._warn_all(number)
         elif self._context.inbox.has_second_ctrl_c and self.interruption:
-            self.broadcast(protocol.Stop(signal.SIGTERM, grace=0))
+            self.broadcast(messages.Stop(signal.SIGTERM, grace=0))
 
     def _warn_all(self, number: int) -> None:
         """Pass a warning signal on. Among peers, one signal may be reported by every node."""
@@ -245,11 +245,11 @@ class AgentWatch:
         now = self.last_warning_at = self.clock.now
         if not self._context.door or now > self._warned_at.get(number, -math.inf) + _COPY_SECONDS:
             self._warned_at[number] = now
-            self.broadcast(protocol.SendSignal(number))
+            self.broadcast(messages.SendSignal(number))
 
     def _is_shutdown_noise(self) -> bool:
         """Say whether the transport's lines now only repeat what we will report in other words."""
         is_quiet_task = isinstance(
-            self._spec.task, (protocol.Sweep, protocol.Examine, protocol.Survey, protocol.CountGpus)
+            self._spec.task, (messages.Sweep, messages.Examine, messages.Survey, messages.CountGpus)
         )
         return is_quiet_task or (self.has_lost_a_node and self.is_stopping)

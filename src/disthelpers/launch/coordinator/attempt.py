@@ -10,23 +10,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
-from ...diagnosis import blame, losses
-from ...diagnosis.endings import are_all_done, describe_endings, doubt_about_saving
-from ...diagnosis.evidence import Evidence, Failure, ProcessExit, Verdict
-from ...diagnosis.folding import fold
-from ...diagnosis.progress import Limits, Progress, next_deadline, with_all_started, with_exit
-from ...diagnosis.service_blame import diagnose_with_service
 from ...rendezvous.frameworks import Peer
 from ...system.log import report, warn
 from ...system.record import Record
 from ...system.signals import signal_name
-from ..protocol import LaunchSpec, Ready, RunMpi, Start, Started
-from ..results import Attempt, RankResult
+from ..diagnosis import blame, losses
+from ..diagnosis.blame import diagnose_with_service
+from ..diagnosis.causes import are_all_done, describe_endings, doubt_about_saving
+from ..diagnosis.evidence import Evidence, Failure, ProcessExit, Verdict
+from ..diagnosis.folding import fold
+from ..lifecycle.deadlines import Limits, Progress, next_deadline, with_all_started, with_exit
+from ..lifecycle.layout import Layout
+from ..lifecycle.results import Attempt, RankResult
+from ..protocol.messages import LaunchSpec, Ready, RunMpi, Start, Started
 from .agent_group import SAME_FAULT_SECONDS, AgentGroup
 from .agent_watch import OutputHandler
 from .context import LaunchContext
 from .inspection import Inspection
-from .layout import Layout
 from .requeue import Requeue
 from .stdin import InputFeed, InputSource
 from .warnings import Warnings, jobs_warning

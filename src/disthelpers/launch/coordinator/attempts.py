@@ -6,21 +6,21 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from ...diagnosis.progress import Limits
 from ...job.model import id_for_files
 from ...rendezvous.frameworks import FRAMEWORKS
 from ...retry import RetryPolicy
 from ...system import settings
 from ...system.log import inform, report
 from ...system.record import Record
-from ..options import Command
-from ..protocol import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks, Service
-from ..results import Attempt, RunResult
+from ..lifecycle.deadlines import Limits
+from ..lifecycle.layout import Layout
+from ..lifecycle.results import Attempt, RunResult
+from ..protocol.messages import InputOptions, LaunchSpec, OutputOptions, RunMpi, RunRanks, Service
 from . import summary
 from .agent_watch import OutputHandler
 from .attempt import RunningAttempt, Supervision
 from .context import LaunchContext
-from .layout import Layout
+from .options import Command
 from .requeue import Requeue
 from .spec import make_spec
 from .stdin import InputSource

@@ -8,7 +8,7 @@ import signal
 
 from ...job.schedulers import Standing
 from ...system import procfs
-from ..protocol import LaunchSpec, Stop
+from ..protocol.messages import LaunchSpec, Stop
 from .context import LaunchContext
 
 

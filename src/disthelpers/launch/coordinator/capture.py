@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..protocol import Output
+from ..protocol.messages import Output
 
 
 class CapturedOutput:

@@ -13,16 +13,24 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ...errors import DistHelpersError
+from ...job.transports import RemoteCommand
 from ...system.clock import countdown
 from ...system.interpreter import own_command
 from ...system.limits import allow_descriptors
 from ...system.record import Record
-from .. import handshake
-from ..connection import Connection, new_scratch
-from ..frames import ProtocolError, encode
-from ..protocol import Credit, Heartbeat, HeartbeatReply, Hello, LaunchSpec, Message, Output
-from ..sealing import seal
-from ..transports import RemoteCommand
+from ..protocol import handshake
+from ..protocol.connection import Connection, new_scratch
+from ..protocol.frames import ProtocolError, encode
+from ..protocol.messages import (
+    Credit,
+    Heartbeat,
+    HeartbeatReply,
+    Hello,
+    LaunchSpec,
+    Message,
+    Output,
+)
+from ..protocol.sealing import seal
 from .context import LaunchContext
 from .listener import Listener, listen_on_any
 from .transport_process import TransportProcess

@@ -9,16 +9,16 @@ import os
 import re
 from collections.abc import Iterator
 
-from ...diagnosis.folding import fold
 from ...errors import InputError, quoted
 from ...rendezvous.command_line import Call, CommandSearch, read_start, runs_python
 from ...rendezvous.framework_choice import keeps_to_one_node, misplaced_launcher
 from ...rendezvous.frameworks import FRAMEWORKS, find_launcher
 from ...system import ownership, settings
 from ...system.log import warn
+from ..diagnosis.folding import fold
+from ..lifecycle.layout import Layout
 from .attempts import RunPlan
 from .context import LaunchContext
-from .layout import Layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,18 +9,18 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from ...diagnosis.losses import interruption
 from ...errors import DistHelpersError
 from ...job import Job
 from ...job.discovery import discover_allocation, stale_variables
 from ...job.schedulers import QUERY_TIMEOUT, Scheduler, Standing, find_scheduler
+from ...job.transports import Transport, choose_transport
 from ...system import ownership, settings
 from ...system.arguments import check_words
 from ...system.record import Record
 from ...system.signals import SignalInbox, catch_signals
 from ...system.writer import BackgroundWriter
-from ..options import AgentOptions
-from ..transports import Transport, choose_transport
+from ..diagnosis.losses import interruption
+from .options import AgentOptions
 from .script_signal import script_signal_relayed
 
 # After a stop signal, the reader of our output gets this long to take what is left.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ...diagnosis.evidence import RankState
-from ..protocol import INSPECTION_SECONDS, Inspect, TimedOut
+from ..diagnosis.evidence import RankState
+from ..protocol.messages import INSPECTION_SECONDS, Inspect, TimedOut
 from .agent_group import AgentGroup
 
 _ONE_HANG_SECONDS = 900  # From a rank's time-out to its exit, at most.

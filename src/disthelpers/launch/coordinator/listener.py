@@ -12,7 +12,7 @@ from functools import partial
 from ...errors import DistHelpersError
 from ...ports import shuffled_ports
 from ...system.listening import listen
-from .. import handshake
+from ..protocol import handshake
 
 
 class Listener:

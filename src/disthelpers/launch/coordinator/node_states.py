@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ...diagnosis import losses
-from ...diagnosis.evidence import NodeLoss
-from ..transports import HostsFailed
+from ...job.transports import HostsFailed
+from ..diagnosis import losses
+from ..diagnosis.evidence import NodeLoss
 
 # Some evidence needs a moment to be understood: a cancel must reach a second agent, and the
 # transport must say why a connection has closed. Without that, it counts after this long.

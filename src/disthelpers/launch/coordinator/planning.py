@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from ..options import Command
+from collections import Counter
+
+from ...errors import Cancelled
+from ...job import Job
+from ...job.model import another_node, with_nodes
+from ...job.slots import Counts, choose_slots
+from ...system.gpus import narrowest_mask
+from ...system.log import warn
+from ...system.signals import signal_name
+from ..lifecycle.layout import Layout, Placement, plan_layout
+from ..protocol.messages import Counted, CountGpus, OutputOptions
+from .agent_group import AgentGroup
 from .context import LaunchContext
-from .layout import Layout, Placement, plan_layout
+from .options import Command
+from .spec import make_spec
 
 
 def find_layout(
@@ -25,10 +37,49 @@ def find_layout(
     if placement.nodes is None and (requested := scheduler.requested_nodes(job)):
         job = job.replace(nodes=tuple(requested))
     if not scheduler.launcher and scheduler.name != "local":
-        from .counting import with_counts  # Slow to import.
-
         if not may_assume and placement.nproc_per_node in (None, "gpu"):
             job = scheduler.without_assumptions(job)
         job, silent = with_counts(context, job, placement, command, seconds)
         return plan_layout(job, placement).replace(uncounted_hosts=tuple(silent))
     return plan_layout(job, placement)
+
+
+def with_counts(
+    context: LaunchContext, job: Job, placement: Placement, command: Command, seconds: float
+) -> tuple[Job, list[str]]:
+    """Return the job with the slots that the placement needs, and the hosts that have not answered.
+
+    Asking may take that many seconds.
+    """
+    mask, has_others = narrowest_mask(context.env), another_node(job) is not None
+    if job.scheduler == "ssh" and has_others and mask and mask.name not in command.variables:
+        warn(f"{mask.name} applies to this host alone; for all, use --env {mask.name}=LIST")
+    if placement.nproc_per_node not in (None, "gpu"):
+        return job, []
+    field = "gpus" if placement.nproc_per_node else "slots"
+    layout = plan_layout(job, placement.replace(nproc_per_node=1))
+    unknown = {node.name for node in job.nodes if getattr(node, field) is None}
+    asked = [node for node in (*layout.nodes, *layout.spares) if node.name in unknown]
+    if not asked:
+        return job, []
+
+    hosts = [node.name for node in asked]
+    spec = make_spec(context, CountGpus(), command.replace(grace=0), asked, OutputOptions())
+    with AgentGroup(context, spec, hosts) as agents:
+        if agents.start(lambda: seconds, need_all=False):
+            agents.gather(Counted, seconds, need_all=False)
+    if number := agents.cancelled_by:
+        raise Cancelled(signal_name(number), number)
+    gpus = {host: answer.gpus for host, answer in agents.reports(Counted).items()}
+    # The launch will most likely fail on the others too, and then says why. If not, they check it.
+    usual = max(Counter(gpus.values()).items(), key=lambda item: item[1], default=(0, 0))[0]
+    silent = [host for host in hosts if host not in gpus]
+    nodes = []
+    for node in job.nodes:
+        if node.name in unknown:
+            count = gpus.get(node.name, usual)
+            slots = node.slots or choose_slots(Counts([count], "")).values[0]
+            node = node.replace(slots=slots, gpus=count)
+        nodes.append(node)
+    source = "the nodes themselves"
+    return with_nodes(job, nodes, names=job.sources["nodes"], slots=source, gpus=source), silent

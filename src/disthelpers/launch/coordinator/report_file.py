@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import DistHelpersError, InputError
 from ...system import files
 from ...system.log import warn
-from ..results import RunResult
+from ..lifecycle.results import RunResult
 from .context import LaunchContext
 
 VERSION = 1

@@ -6,7 +6,6 @@ import itertools
 import time
 from collections.abc import Collection, Iterable
 
-from ...diagnosis.evidence import Failure, Verdict
 from ...errors import DistHelpersError, InputError, quoted
 from ...job.schedulers import Standing
 from ...system.arguments import check_count, check_list
@@ -19,6 +18,7 @@ from ...system.signals import (
     signal_name,
     signal_number,
 )
+from ..diagnosis.evidence import Failure, Verdict
 from .context import LaunchContext
 
 _OUTAGE_SECONDS = 600

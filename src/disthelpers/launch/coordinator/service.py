@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...diagnosis.evidence import Failure, Verdict
 from ...errors import InputError
 from ...hostlists import expand_hostlist
 from ...ports import likely_ports
 from ...system import settings
-from ..options import Command
-from ..protocol import Service, ServiceOffer, ServiceReady, StartService
-from ..services import SERVICES, is_open
+from ..diagnosis.evidence import Failure, Verdict
+from ..lifecycle.layout import Layout
+from ..protocol.messages import Service, ServiceOffer, ServiceReady, StartService
+from ..protocol.services import SERVICES, is_open
 from .agent_group import AgentGroup
 from .context import LaunchContext
-from .layout import Layout
+from .options import Command
 from .spec import describe_nodes
 
 _PROPOSED_PORTS = 12

@@ -14,9 +14,9 @@ from ...system import settings
 from ...system.arguments import check_words
 from ...system.ownership import Changes
 from ...system.processes import DEFAULT_GRACE
-from ..options import Command
-from ..protocol import InputOptions, LaunchSpec, OutputOptions, Task
+from ..protocol.messages import InputOptions, LaunchSpec, OutputOptions, Task
 from .context import LaunchContext
+from .options import Command
 
 _CONTAINER_REMOVAL_SECONDS, _KILLING_SECONDS = 5, 1
 

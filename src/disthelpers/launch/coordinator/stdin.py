@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from ...errors import DistHelpersError, InputError, quoted
 from ...system import streams
 from ...system.files import nameless_file
-from ..protocol import Input, InputOptions, InputRead, InputTaken, Message
+from ..protocol.messages import Input, InputOptions, InputRead, InputTaken, Message
 
 STDIN = 0
 _PIECE = 2**18

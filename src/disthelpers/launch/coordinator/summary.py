@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...diagnosis.evidence import Failure
-from ...diagnosis.folding import sorted_hostlist
-from ...diagnosis.stacks import stack_rows
 from ...hostlists import compress_hostlist
 from ...system.log import report, report_failure
+from ..diagnosis.evidence import Failure
+from ..diagnosis.folding import sorted_hostlist
+from ..diagnosis.stacks import stack_rows
 from .context import LaunchContext
 
 _LONGEST_HOSTLIST = 60

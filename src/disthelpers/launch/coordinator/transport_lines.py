@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...diagnosis.evidence import NodeLoss
+from ...job.transports import HostsFailed, OverMemory, SchedulerAway, StepCancelled
 from ...system.log import STDERR
-from ..protocol import CANNOT_CONNECT
-from ..transports import HostsFailed, OverMemory, SchedulerAway, StepCancelled
+from ..diagnosis.evidence import NodeLoss
+from ..protocol.messages import CANNOT_CONNECT
 from .channel import TransportLine
 from .context import LaunchContext
 from .node_states import NodeStates

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ...errors import DistHelpersError
 from ...system.limits import check_sizes
-from ..lines import LineBuffer
+from ..protocol.lines import LineBuffer
 
 _TERM_SECONDS = 0.5
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ...diagnosis.causes import how_it_ended
-from ...diagnosis.evidence import ProcessExit
-from ...diagnosis.progress import Limits, SavingTime, saving_time
 from ...errors import DistHelpersError
 from ...job.schedulers import Standing
 from ...system.log import report, warn
-from ..protocol import Stop
+from ..diagnosis.causes import how_it_ended
+from ..diagnosis.evidence import ProcessExit
+from ..lifecycle.deadlines import Limits, SavingTime, saving_time
+from ..protocol.messages import Stop
 from .agent_group import AgentGroup
 from .context import LaunchContext
 from .requeue import Requeue

@@ -17,13 +17,13 @@ from ...hostlists import expand_hostlist
 from ...system import log, network
 from ...system.clock import countdown
 from ...system.signals import STOP_SIGNALS, signal_name
-from .. import frames, protocol
 from ..agent.link import CoordinatorLink, Dialer
 from ..coordinator.agent_watch import OutputHandler
 from ..coordinator.channel import Channel, ConnectionClosed, Received, TransportLine
 from ..coordinator.context import LaunchContext
 from ..coordinator.stdin import InputFeed, InputSource
-from ..protocol import Finish, LaunchSpec, Message
+from ..protocol import frames, messages
+from ..protocol.messages import Finish, LaunchSpec, Message
 from .join import Joining
 
 _DIAL_SECONDS, _REDIAL_SECONDS = 3, 0.1
@@ -32,14 +32,14 @@ _LAST_CALL_SECONDS = 20  # After a cancel, for the head to hear of it and to tel
 _CLEAN_UP_SECONDS = 30  # For the agent to finish, beyond the grace.
 # Of what the head may say, only these reach the agent. None can make it run anything.
 _ORDERS = (
-    protocol.Start,
-    protocol.StartService,
-    protocol.ServiceReady,
-    protocol.Stop,
-    protocol.SendSignal,
-    protocol.Inspect,
-    protocol.Probe,
-    protocol.Measure,
+    messages.Start,
+    messages.StartService,
+    messages.ServiceReady,
+    messages.Stop,
+    messages.SendSignal,
+    messages.Inspect,
+    messages.Probe,
+    messages.Measure,
 )
 
 
@@ -117,7 +117,7 @@ class Follower:
         inbox, was_cancelled = self._context.inbox, self._context.inbox.stop_signal
         link.start_heartbeats(self._context.node_timeout, inbox.wake)
         if was_cancelled:
-            link.send(protocol.Cancel(was_cancelled))
+            link.send(messages.Cancel(was_cancelled))
         poller = select.poll()
         for descriptor in (inbox.fileno(), link.connection.reader):
             poller.register(descriptor, select.POLLIN)
@@ -126,7 +126,7 @@ class Follower:
                 was_cancelled = inbox.stop_signal
                 if not self._has_met_the_head:
                     return None
-                link.send(protocol.Cancel(was_cancelled))
+                link.send(messages.Cancel(was_cancelled))
             poller.poll(1000)
             inbox.wait(0)
             self._early = link.receive()
@@ -144,7 +144,7 @@ class Follower:
         channel = Channel(context, clock=link.now)
         orders: list[Message] = [spec, *(it for it in self._early if isinstance(it, _ORDERS))]
         is_connected = is_over = False
-        has_ranks = isinstance(spec.task, protocol.RunRanks)
+        has_ranks = isinstance(spec.task, messages.RunRanks)
         feed = InputFeed(self._stdin, [host]) if self._stdin and has_ranks else None
         try:
             channel.start_agents([host], spec.name, 0)
@@ -173,7 +173,7 @@ class Follower:
         if not re.fullmatch("[0-9a-f]{16}", theirs.id):
             raise frames.ProtocolError("the head has sent a malformed id")
         own = self._make_spec(theirs)
-        names = ("id", "node_rank", *protocol.NODE_FIELDS)
+        names = ("id", "node_rank", *messages.NODE_FIELDS)
         output = own.output.replace(
             activity_interval=theirs.output.activity_interval, progress=theirs.output.progress
         )
@@ -181,23 +181,23 @@ class Follower:
             output = output.replace(log_prefix=theirs.output.log_prefix)
         own = own.replace(output=output, **{name: getattr(theirs, name) for name in names})
         if own.service and theirs.service:
-            settled = (*protocol.NODE_FIELDS, "peers", "ports", "secret")
+            settled = (*messages.NODE_FIELDS, "peers", "ports", "secret")
             values = {name: getattr(theirs.service, name) for name in settled}
             own = own.replace(service=own.service.replace(**values))
-        is_a_part = isinstance(theirs.task, (protocol.Sweep, protocol.RunService))
+        is_a_part = isinstance(theirs.task, (messages.Sweep, messages.RunService))
         return own.replace(task=theirs.task) if is_a_part else own
 
     def _pass_up(self, link: CoordinatorLink, event: Received, feed: InputFeed | None) -> None:
         message, console = event.message, self._context.console
-        if isinstance(message, protocol.Output) and self._on_output:
+        if isinstance(message, messages.Output) and self._on_output:
             self._on_output(event.host, message)
-        elif isinstance(message, protocol.Output):
+        elif isinstance(message, messages.Output):
             console.write(message.stream, message.data)
-        elif feed and isinstance(message, (protocol.InputTaken, protocol.InputRead)):
+        elif feed and isinstance(message, (messages.InputTaken, messages.InputRead)):
             feed.on_answer(event.host, message)
-        elif isinstance(message, protocol.Notice):
+        elif isinstance(message, messages.Notice):
             console.call(partial(log.emit, message.kind, message.text))
-        elif not isinstance(message, (protocol.Hello, protocol.Heartbeat)):
+        elif not isinstance(message, (messages.Hello, messages.Heartbeat)):
             link.send(message)
 
     def _on_signal(self, number: int, link: CoordinatorLink, channel: Channel) -> None:
@@ -205,6 +205,6 @@ class Follower:
             for process in channel.processes:
                 process.send_signal(number)
         else:
-            link.send(protocol.Cancel(number))
+            link.send(messages.Cancel(number))
             if self._context.inbox.has_second_ctrl_c:
-                channel.broadcast(protocol.Stop(signal.SIGTERM, grace=0))
+                channel.broadcast(messages.Stop(signal.SIGTERM, grace=0))

@@ -20,7 +20,7 @@ from ...system.settings import SECRET
 from ...system.signals import signal_name
 from ..coordinator.channel import Channel, ConnectionClosed, Received, Unexpected
 from ..coordinator.context import Door, LaunchContext
-from ..protocol import Finish, Hello, PeerFacts
+from ..protocol.messages import Finish, Hello, PeerFacts
 from .join import Joining
 
 _REMINDER_SECONDS = 5

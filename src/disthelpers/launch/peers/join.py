@@ -12,8 +12,8 @@ from ...job.model import with_all_nodes, with_nodes
 from ...rendezvous.head import Endpoint
 from ...system.record import Record
 from ..coordinator.context import LaunchContext
-from ..coordinator.layout import Placement, plan_layout
-from ..protocol import PeerFacts
+from ..lifecycle.layout import Placement, plan_layout
+from ..protocol.messages import PeerFacts
 
 _PORT_OFFSET = 1000
 

@@ -1,1 +1,0 @@
-"""Gives each of a node's ranks its own cores: any, or those nearest its GPU."""

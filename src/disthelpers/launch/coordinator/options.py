@@ -1,0 +1,177 @@
+"""The options of a launch as a few checked values. `dist_run` describes each of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...errors import InputError
+from ...job import Node
+from ...system import arguments, settings
+from ...system.record import Record
+from ..containers.request import Container, parse_container
+from ..protocol.messages import Service
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...system.literals import Binding, RuntimeName, ServiceName
+
+DEFAULT_NODE_TIMEOUT = 60.0
+
+
+class Command(Record):
+    """What runs on the nodes: its words, directory, variables and container."""
+
+    words: Sequence[str]
+    directory: str
+    variables: Mapping[str, str | None] = {}  # Changes to the environment of the command alone.
+    container: Container | None = None
+    grace: float | None = None  # None for the default, which depends on the scheduler.
+    binding: Binding = "none"
+
+    def with_variables(self, changes: Mapping[str, str | None]) -> Command:
+        """Return the command with more variables."""
+        return self.replace(variables={**self.variables, **changes})
+
+
+class AgentOptions(Record):
+    """How the agents are started, and how long we wait for them."""
+
+    srun_args: Sequence[str] = ()
+    start_timeout: float | None = None
+    node_timeout: float = DEFAULT_NODE_TIMEOUT
+    place: Mapping[str, str] = {}  # Settings that stand for the options which name the nodes.
+
+    def __post_init__(self) -> None:
+        arguments.check_limit("start_timeout", self.start_timeout, positive=True)
+        arguments.check_seconds("node_timeout", self.node_timeout, positive=True)
+
+
+def parse_hosts(
+    hosts: str | Iterable[str | Node] | None, hostfile: str | os.PathLike[str] | None
+) -> dict[str, str]:
+    """Return the settings that make these hosts the job, whatever job we are in."""
+    if hosts is None and hostfile is None:
+        return {}
+    if hosts is not None and hostfile is not None:
+        raise InputError("give either `hosts` or `hostfile`, not both")
+
+    from ...hostfile import hosts_in_file  # Slow to import.
+    from ...job.schedulers import ssh
+
+    if hosts is None:
+        source = arguments.check_text("hostfile", hostfile or "")
+        text = hosts_in_file(source)
+    else:
+        given = [hosts] if isinstance(hosts, str) else arguments.check_list("hosts", hosts)
+        source, text = "`hosts`", ",".join(map(_with_count, given))
+    ssh.parse_hosts(text, source)
+    return {settings.SCHEDULER: "ssh", settings.HOSTS: text}
+
+
+def _with_count(host: str | Node) -> str:
+    if isinstance(host, Node):
+        return host.name if host.slots is None else f"{host.name}:{host.slots}"
+    return arguments.check_text("hosts", host)
+
+
+def parse_place(
+    hosts: Mapping[str, str],
+    nnodes: int | None,
+    node_rank: int | None,
+    master_addr: str | None,
+    master_port: int | None,
+) -> Mapping[str, str]:
+    """Return the settings for the ``hosts``, or for nodes that each run the command themselves."""
+    values = nnodes, node_rank, master_addr, master_port
+    if values == (None,) * len(values):
+        return hosts
+    if hosts:
+        raise InputError("give either the hosts, or `nnodes`, `node_rank` and `master_addr`")
+    if any("," in str(value) for value in values):
+        raise InputError(
+            "`nnodes`, `node_rank`, `master_addr` and `master_port` take one value each"
+        )
+    if nnodes == 1 and not node_rank:
+        return {settings.SCHEDULER: "local"}
+
+    from ...job.schedulers.platforms import encode_options  # Slow to import.
+
+    return {settings.SCHEDULER: "peers", settings.PEERS: encode_options(*values)}
+
+
+def parse_service(
+    name: ServiceName | None,
+    line: str | None,
+    nodes: int | None,
+    ready_command: str | None,
+    ready_timeout: float,
+) -> Service | None:
+    """Return the service with this name, or the user's own, if there is either."""
+    arguments.check_seconds("ready_timeout", ready_timeout, positive=True)
+    if line is None:
+        if nodes is not None or ready_command is not None:
+            raise InputError("`service_nodes` and `ready_command` need `service`")
+        return Service(name, "", None, ready_timeout) if name else None
+    if name:
+        raise InputError(f"{name} is a service itself, so it cannot be used with `service`")
+    if nodes is not None:
+        arguments.check_count("service_nodes", nodes, least=1)
+    if ready_command is not None:
+        ready_command = _check_line("ready_command", ready_command)
+    return Service(None, _check_line("service", line), ready_command, ready_timeout)
+
+
+def _check_line(name: str, line: str) -> str:
+    if not arguments.check_text(name, line).strip():
+        raise InputError(f"`{name}` must be a shell line, and not be empty")
+    return os.fspath(line)
+
+
+def parse_command(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    cwd: str | os.PathLike[str] | None,
+    env: arguments.Variables,
+    grace: float | None,
+    container: Container | None,
+) -> Command:
+    """Check the command. In a container, ``env`` is already part of the container's options."""
+    words = arguments.check_command(command)
+    arguments.check_limit("grace", grace)
+    variables = {} if container else arguments.parse_variables(env)
+    # A name without a value passes ours on, and outside a container it gets there anyway.
+    with_values = {name: value for name, value in variables.items() if value is not None}
+    return Command(words, arguments.working_directory(cwd), with_values, container, grace)
+
+
+def parse_container_options(
+    image: str | os.PathLike[str] | None,
+    runtime: RuntimeName | None,
+    *,
+    mounts: Iterable[str | os.PathLike[str]],
+    workdir: str | os.PathLike[str] | None,
+    env: arguments.Variables,
+    runtime_args: Sequence[str],
+    pull_timeout: float,
+    cwd: str | os.PathLike[str] | None,
+) -> Container | None:
+    """Return the container that the user asked for, if any."""
+    if image is None:
+        if runtime or mounts or workdir or runtime_args:
+            raise InputError("`runtime`, `runtime_args`, `mounts` and `workdir` need `container`")
+        return None
+
+    from ..containers.runtimes import check_runtime  # Slow to import.
+
+    check_runtime(runtime or None)
+    return parse_container(
+        image,
+        runtime or None,
+        mounts=mounts,
+        workdir=workdir,
+        env=env,
+        runtime_args=runtime_args,
+        pull_timeout=pull_timeout,
+        cwd=cwd,
+    )

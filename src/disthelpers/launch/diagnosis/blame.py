@@ -1,0 +1,233 @@
+"""Finds the cause of an attempt's failure, and whose fault it is if the evidence shows that."""
+
+from __future__ import annotations
+
+import math
+import re
+import signal
+from collections.abc import Sequence
+
+from .causes import (
+    CANNOT_RUN,
+    NODES_CAUSES,
+    cause_of,
+    clue_of,
+    failed_at,
+    is_done,
+    last_state,
+    out_of_memory,
+    plain_failure,
+)
+from .evidence import (
+    CAUSE,
+    WAITED,
+    Clue,
+    Evidence,
+    Failure,
+    ProcessExit,
+    Verdict,
+)
+from .folding import sorted_hostlist
+from .hang_blame import explain_hang
+from .rank_exits import is_about_peers, rank_exits, role_of
+from .stacks import fold_stacks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...system.literals import Cause
+
+_TOGETHER_SECONDS = 10  # Failures this close may be one and the same.
+_TIME_OUT_SPREAD = 2
+# Intel's mpirun exits with 255, whatever the status of its rank. Or it dies of SIGPIPE, when it
+# writes to a daemon that has just exited.
+_ANY_FAILURE = (255, 128 + signal.SIGPIPE)
+
+
+def diagnose(evidence: Evidence) -> Verdict | None:
+    """Return the verdict, or None without a failed process, a lost node or a limit reached."""
+    first = min((exit for exit in evidence.exits if exit.has_failed), key=_precedence, default=None)
+    ranks = rank_exits([_before_stop(exit, evidence.stopped_at) for exit in evidence.exits])
+    failed = sorted((exit for exit in ranks if exit.has_failed), key=failed_at)
+    time_outs = [exit for exit in ranks if role_of(exit) == WAITED]
+    waited_at = min(map(failed_at, time_outs), default=math.inf)
+    own = [exit for exit in failed if _is_own_failure(exit, waited_at)]
+    if evidence.losses and all(map(_may_follow_from_a_loss, own)):
+        return _node_failure(evidence)
+    if first is None:
+        limit = evidence.limit_reached
+        return limit and limit.replace(failure=explain_hang(limit.failure, ranks, evidence))
+    if own:
+        failure = _own_failure(min(own, key=_is_mpis_own), ranks, evidence)
+    elif time_outs:
+        waiter = min(time_outs, key=failed_at)
+        plain = plain_failure(waiter).replace(rank=None, host=None, signal=None)
+        failure = explain_hang(plain.replace(reason=""), ranks, evidence)
+    else:
+        failure = _lost_connection(failed or [first], ranks, evidence)
+    if first.process.is_launcher and first.status in _ANY_FAILURE:
+        return Verdict("failed", failure)
+    return Verdict("failed", failure.replace(status=first.status))
+
+
+def may_be_a_consequence(exit: ProcessExit) -> bool:
+    """Say whether another failure, which may not have been reported yet, could explain this one."""
+    return exit.process.mpirun_seconds is not None or role_of(exit) != CAUSE
+
+
+def is_unexplained(exit: ProcessExit) -> bool:
+    """Say whether a failure would make its node a suspect, unless other nodes fail alike."""
+    return any(cause_of(rank) in NODES_CAUSES for rank in rank_exits([exit]) if rank.has_failed)
+
+
+def _precedence(exit: ProcessExit) -> tuple[bool, bool, bool, float]:
+    """Order failures: mpirun before what it started, causes before consequences, then by time."""
+    is_under_mpirun = exit.process.mpirun_seconds is not None
+    is_victim = is_under_mpirun and exit.status == 128 + signal.SIGTERM
+    return is_under_mpirun, is_victim, may_be_a_consequence(exit), exit.time
+
+
+def _is_own_failure(exit: ProcessExit, waited_at: float) -> bool:
+    """Say whether a rank has failed by itself, given when the first collective timed out."""
+    if role_of(exit) != CAUSE:
+        return False
+    # Once ranks time out, a failure without an explanation of its own is one more of those.
+    return cause_of(exit) != "unknown" or failed_at(exit) + _TIME_OUT_SPREAD < waited_at
+
+
+def _may_follow_from_a_loss(exit: ProcessExit) -> bool:
+    """Say whether this is a library's vague error or the end of MPI's daemon."""
+    return _is_mpis_own(exit) or (bool(exit.clues) and cause_of(exit) == "unknown")
+
+
+def _is_mpis_own(exit: ProcessExit) -> bool:
+    """Say whether this is MPI's daemon, which also fails when another node does."""
+    return exit.process.mpirun_seconds is not None and exit.process.rank is None
+
+
+def _before_stop(exit: ProcessExit, stopped_at: float) -> ProcessExit:
+    """Drop what a process has printed since we began to stop it, which was our own doing."""
+    if all(clue.time < stopped_at for clue in exit.clues):
+        return exit
+    return exit.replace(clues=[clue for clue in exit.clues if clue.time < stopped_at])
+
+
+def _own_failure(exit: ProcessExit, ranks: Sequence[ProcessExit], evidence: Evidence) -> Failure:
+    failure, clue = plain_failure(exit), clue_of(exit)
+    if exit.oom_kill and failure.cause == "memory":
+        reason = f"{failure.reason}, {out_of_memory(exit.oom_kill.limit)}"
+        failure = failure.replace(reason=reason, advice=exit.oom_kill.advice or None)
+    if clue and clue.stack and exit.process.rank is not None:
+        failure = failure.replace(stacks=fold_stacks([last_state(exit, clue)]))
+    alike = [other for other in ranks if _are_alike(exit, other)]
+    hosts = {other.host for other in alike}
+    if len(hosts) > 1 and 2 * len(hosts) > len(evidence.counts):
+        reason = f"{failure.reason}; {len(alike)} ranks on {sorted_hostlist(hosts)} failed alike"
+        return failure.replace(reason=reason, rank=None, host=None)
+    is_common = len(alike) > 1 and 2 * len(alike) > evidence.world_size
+    is_suspect = failure.cause in NODES_CAUSES and (failure.cause == "hardware" or not is_common)
+    return failure.replace(is_host_suspect=is_suspect and failure.host is not None)
+
+
+def _are_alike(exit: ProcessExit, other: ProcessExit) -> bool:
+    clue, others = clue_of(exit), clue_of(other)
+    if not other.host or not other.process.implicates_host:
+        return False
+    if clue and others:  # It may have been stopped before it could exit.
+        is_recent = abs(others.time - clue.time) < _TOGETHER_SECONDS
+        return is_recent and _gist(others) == _gist(clue)
+    return not clue and not others and other.has_failed and other.status == exit.status
+
+
+def _gist(clue: Clue) -> object:
+    """Return what two reports of one fault have in common. Any exception fits one signature."""
+    return re.sub(r"\d+", "", clue.line) if clue.cause == "program" else clue.precedence
+
+
+def _lost_connection(
+    failed: Sequence[ProcessExit], ranks: Sequence[ProcessExit], evidence: Evidence
+) -> Failure:
+    """Explain ranks that have only lost a connection, though none has exited with its own error."""
+    failure, clue, lost_at = plain_failure(failed[0]), clue_of(failed[0]), failed_at(failed[0])
+    unclear = failure.replace(reason=f"{failure.reason} after losing a peer", rank=None, host=None)
+    if clue is None or not is_about_peers(clue):
+        return failure if len(failed) == 1 else unclear
+
+    def has_just_raised(exit: ProcessExit) -> bool:
+        its = clue_of(exit)
+        is_exception = its is not None and its.role == CAUSE and bool(its.stack)
+        return is_exception and 0 <= lost_at - failed_at(exit) < _TOGETHER_SECONDS
+
+    raised = [exit for exit in ranks if exit.was_stopped and has_just_raised(exit)]
+    early = [
+        exit for exit in ranks if is_done(exit) and abs(exit.time - lost_at) < _TOGETHER_SECONDS
+    ]
+    if len(raised) + len(early) != 1:
+        return unclear
+    (culprit,) = raised + early
+    who = f"{culprit.process.name} on {culprit.host}"
+    if raised:
+        reason = f"{who} has failed, but did not exit"
+        return _own_failure(culprit, ranks, evidence).replace(reason=reason, signal=None)
+    reason = f"{who} exited with status 0 while the others still needed it"
+    return Failure(reason, failure.status, culprit.host, culprit.process.rank, cause="program")
+
+
+def _node_failure(evidence: Evidence) -> Verdict:
+    losses, node_count = evidence.losses, len(evidence.counts)
+    implicated = [host for host, loss in losses.items() if loss.implicates_host]
+    host = implicated[0] if implicated else next(iter(losses))
+    loss = losses[host]
+    alike = [other for other in losses if losses[other] == loss]
+    # What most nodes do alike is no fault of one of them, and would follow the job anywhere.
+    if loss.is_at_start:
+        is_common = 2 * sum(other.is_at_start for other in losses.values()) > node_count
+    else:
+        is_common = len(alike) > 1 and 2 * len(alike) > node_count
+    suspect = host if implicated and not is_common else None
+    ranks = evidence.ranks_on(host)
+    is_one_rank = suspect and not loss.is_at_start and len(ranks) == len(alike) == 1
+    cause: Cause = "network" if loss.is_unreachable else "unknown"
+    failure = Failure(
+        reason=f"{sorted_hostlist(alike)}: {loss.reason}",
+        status=loss.status,
+        host=suspect,
+        rank=ranks[0] if is_one_rank else None,
+        cause="program" if is_common and loss.status in (2, *CANNOT_RUN) else cause,
+        is_host_suspect=suspect is not None,
+    )
+    return Verdict("not-started" if loss.is_at_start else "node-lost", failure)
+
+
+def diagnose_with_service(evidence: Evidence, has_started: bool) -> Verdict | None:
+    """Return the verdict on ranks and a service. The ranks may not have started."""
+    of_ranks = [exit for exit in evidence.exits if not exit.process.is_service]
+    ended = [exit for exit in evidence.exits if exit.process.is_service and not exit.was_stopped]
+    failed = [exit for exit in of_ranks if exit.has_failed]
+    causes = [exit for exit in ended if all(_explains(exit, rank) for rank in failed)]
+    if not causes or evidence.losses:
+        return diagnose(evidence.replace(exits=of_ranks))
+    when = "" if has_started else " before it was ready"
+    verdict = diagnose(evidence.replace(exits=causes, limit_reached=None, states=()))
+    if verdict and verdict.failure.rank is None:
+        first, _, rest = verdict.failure.reason.partition(";")
+        reason = f"{first}{when}{';' if rest else ''}{rest}"
+        return verdict.replace(failure=verdict.failure.replace(reason=reason))
+    exit = causes[0]
+    failure = Failure(
+        f"{exit.process.name} on {exit.host} exited with status 0{when or ' while the ranks ran'}",
+        status=1,
+        host=exit.host,
+        last_lines=tuple(exit.last_lines),
+        cause="program",
+        advice="a service must stay in the foreground, and the ranks must not shut it down",
+    )
+    return Verdict("failed", failure)
+
+
+def _explains(service: ProcessExit, rank: ProcessExit) -> bool:
+    """Say whether a rank's failure may follow from the service's end.
+
+    A process that crashes closes its sockets before it exits, so its clients may exit first.
+    """
+    has_no_cause_of_its_own = may_be_a_consequence(rank) or is_unexplained(rank)
+    return service.time <= rank.time or (service.status != 0 and has_no_cause_of_its_own)

@@ -1,0 +1,204 @@
+"""`dist_doctor`: examines all nodes at once, within a deadline."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+from ...errors import Cancelled
+from ...job import Node
+from ...rendezvous.framework_choice import script_to_run
+from ...system import arguments, network
+from ...system.clock import countdown
+from ...system.signals import signal_name
+from ..agent.facts import Facts
+from ..agent.probe import whom_to_call
+from ..coordinator.agent_group import AgentGroup
+from ..coordinator.context import LaunchContext, launch_context
+from ..coordinator.options import AgentOptions, Command, parse_hosts, parse_place
+from ..coordinator.planning import find_layout
+from ..coordinator.spec import fabric_variables, make_spec
+from ..diagnosis.evidence import NodeLoss
+from ..lifecycle.layout import Placement
+from ..protocol.messages import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
+from .bandwidth_check import bandwidth_check, measure
+from .network_checks import network_checks
+from .node_checks import node_checks
+from .results import (
+    ANSWER,
+    FAILURE,
+    DoctorResult,
+    Problem,
+    Problems,
+    doctor_result_from_json,
+    make_check,
+    make_result,
+)
+
+DEFAULT_TIMEOUT = 60.0
+
+# Of the time that is left once the nodes are ready, they may probe for this share, and their
+# reports must be in after that one.
+_PROBING_SHARE, _REPORTING_SHARE = 0.8, 0.95
+
+
+def dist_doctor(
+    command: Sequence[str | os.PathLike[str]] | None = None,
+    *,
+    paths: Iterable[str | os.PathLike[str]] = (),
+    check_commands: Sequence[str] = (),
+    bandwidth: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    nproc_per_node: int | Literal["gpu"] | None = None,
+    nodes: int | str | Iterable[str | Node] | None = None,
+    hosts: str | Iterable[str | Node] | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    nnodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    fabric: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    srun_args: Sequence[str] = (),
+    cwd: str | os.PathLike[str] | None = None,
+    cancel: threading.Event | None = None,
+) -> DoctorResult:
+    """Check the network, hardware, settings and files of every node, and return the findings.
+
+    It prints nothing, and a failed check raises nothing unless you call ``check()`` on the result.
+
+    Args:
+        command: A command whose program and script must exist on every node. It is not run.
+        paths: Files that must exist on every node.
+        check_commands: Shell lines that must succeed on every node.
+        bandwidth: Also measure the links between neighbouring nodes, for a few seconds.
+        timeout: Seconds for the whole examination. The nodes get half of them to answer.
+        nproc_per_node: The ranks that each node must have room for. The default is its slots.
+        nodes: Examine only the job's first N nodes, or those of a hostlist or a list.
+        hosts: Examine these hosts, through ssh, as for `dist_run`.
+        hostfile: The same, from a hostfile.
+        nnodes: This same call is made on so many nodes, as for `dist_run`.
+        node_rank: Which of those nodes this is.
+        master_addr: The head's name or address.
+        master_port: The port on which the head waits for the others.
+        fabric: Presets and site files, as for `dist_run`.
+        srun_args: More options for srun.
+        cwd: The working directory that the nodes must have. The default is ours.
+        cancel: Setting this event, from any thread, acts as a SIGTERM for this call alone.
+
+    Raises:
+        Cancelled: A signal or ``cancel`` has ended the examination.
+    """
+    seconds_left = countdown(arguments.check_seconds("timeout", timeout, positive=True))
+    words = [] if command is None else arguments.check_command(command)
+    task = Examine(
+        programs=words[:1],
+        paths=[*script_to_run(words), *arguments.check_words("paths", paths)],
+        commands=arguments.check_words("check_commands", check_commands),
+        bandwidth=bool(bandwidth),
+    )
+    directory = arguments.working_directory(cwd)
+    place = parse_place(parse_hosts(hosts, hostfile), nnodes, node_rank, master_addr, master_port)
+    placement = Placement(nodes, nproc_per_node)
+    with launch_context(AgentOptions(srun_args, timeout, place=place), cancel) as context:
+        no_command = Command((), directory, fabric_variables(context, fabric))
+        if context.scheduler.is_on_every_node:
+            return _examine_with_peers(context, placement, task, no_command)
+        layout = find_layout(context, placement, no_command, seconds_left() / 3)
+        return examine(context, layout.nodes, task, no_command, seconds_left())
+
+
+def _examine_with_peers(
+    context: LaunchContext, placement: Placement, task: Examine, command: Command
+) -> DoctorResult:
+    """Take our part where each node makes this call. The time-out begins when all have joined."""
+    from ..peers.follower import Follower  # Slow to import.
+    from ..peers.head import lead
+    from ..peers.join import plan_joining
+
+    work = "the doctor with --bandwidth" if task.bandwidth else "the doctor"
+    joining = plan_joining(context, placement, work)
+    if context.job.node_rank:
+        spec = examination_spec(context, task, command, nodes=())
+        return doctor_result_from_json(Follower(context, joining, lambda _: spec).follow())
+    with lead(context, joining) as launch:
+        nodes = launch.context.job.nodes
+        result = launch.result = examine(
+            launch.context, nodes, task, command, context.start_timeout
+        )
+    return result
+
+
+def examination_spec(
+    context: LaunchContext, task: Examine, command: Command, nodes: Sequence[Node]
+) -> LaunchSpec:
+    return make_spec(context, task, command.replace(grace=0), nodes, OutputOptions())
+
+
+def examine(
+    context: LaunchContext, nodes: Sequence[Node], task: Examine, command: Command, timeout: float
+) -> DoctorResult:
+    """Gather the nodes' facts and judge them. ``command`` gives the directory and the variables."""
+    hosts = [node.name for node in nodes]
+    spec = examination_spec(context, task, command, nodes)
+    components: dict[int, list[Node]] = {}
+    for node in nodes:
+        components.setdefault(context.transport.component(node.name), []).append(node)
+    seconds_left = countdown(timeout)
+    with AgentGroup(context, spec, hosts) as agents:
+        facts = _gather_facts(agents, seconds_left)
+        names = [[node.name for node in group] for group in components.values()]
+        rings = measure(agents, names, facts, seconds_left) if task.bandwidth else None
+        agents.stop(at_most=seconds_left())
+    if number := agents.cancelled_by:
+        raise Cancelled(signal_name(number), number)
+
+    everyone = f"from all {len(hosts)} node(s)"
+    checks = [make_check(ANSWER, everyone, _silent_nodes(context, agents, facts))]
+    if facts and (len(hosts) > 1 or facts[hosts[0]].interface_problem):
+        checks += network_checks(facts)
+    if rings is not None:
+        checks.append(bandwidth_check(rings))
+    groups = (
+        [(node, facts[node.name]) for node in group if node.name in facts]
+        for group in components.values()
+    )
+    advice = context.scheduler.advice
+    checks += node_checks(list(filter(None, groups)), advice, has_commands=bool(task.commands))
+    return make_result(len(hosts), checks, advice)
+
+
+def _gather_facts(agents: AgentGroup, seconds_left: Callable[[], float]) -> dict[str, Facts]:
+    """Return the facts of the nodes that answer. Each stage leaves some time for the next."""
+    if not agents.start(lambda: seconds_left() / 2, need_all=False):
+        return {}
+    ready = agents.gather(Ready, seconds_left() / 2, need_all=False)
+    answering = [host for host in agents.hosts if host in ready]
+    endpoints = {host: endpoint for host in answering if (endpoint := ready[host].endpoint)}
+    callees = whom_to_call(list(endpoints))
+    deadline = time.monotonic() + _PROBING_SHARE * seconds_left()
+    for host in answering:
+        agents.send(
+            host, Probe({name: endpoints[name] for name in callees.get(host, ())}, deadline)
+        )
+    reports = agents.gather(Examined, _REPORTING_SHARE * seconds_left(), need_all=False)
+    return {host: Facts(**reports[host].facts) for host in agents.hosts if host in reports}
+
+
+def _silent_nodes(
+    context: LaunchContext, agents: AgentGroup, facts: Mapping[str, Facts]
+) -> Problems:
+    here, advice, lost = context.job.node_name, context.scheduler.advice, agents.lost
+    down = network.down_interfaces(network.local_addresses())
+    if here and here in agents.hosts and down and not facts:  # Then we could reach nobody.
+        text = f"no node answers, and {down[0]} is down here"
+        yield here, Problem(FAILURE, text, "bring the link up")
+        return
+    for host in agents.hosts:
+        if host not in facts:
+            loss = lost.get(host) or NodeLoss("its agent ended early")
+            is_suspect = bool(facts) and loss.implicates_host
+            remedy = advice.node_does_not_answer if is_suspect else advice.no_node_answers
+            yield host, Problem(FAILURE, loss.reason, remedy, implicates_nodes=is_suspect)

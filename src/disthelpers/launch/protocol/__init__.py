@@ -1,0 +1,1 @@
+"""What the coordinator and the agents say to each other, and how it travels."""

@@ -1,0 +1,445 @@
+"""Every message between the coordinator and an agent.
+
+Each agent has a connection of its own. A launch of ranks goes like this::
+
+    coordinator                              agent
+         | <------------- Hello -------------- |
+         | -------------- Credit ------------> |
+         |      (all agents have connected)    |
+         | ------------ LaunchSpec ----------> |  enters the directory, fetches the image
+         | <------- Ready | StartFailed ------ |  the head's has its address and a port
+         |        (all agents are ready)       |
+         | -------------- Start -------------> |  starts the ranks
+         | <------------ Started ------------- |
+         | <------------- Output ------------- |  only as much as it has credit for
+         | -------------- Credit ------------> |  when the output has found room
+         | -------------- Input -------------> |  one piece at a time
+         | <----- InputTaken, InputRead ------ |
+         | <------------- Exited ------------- |  once for each rank
+         | ------------- Inspect ------------> |  after a time-out, a rank's or ours
+         | <----------- Inspected ------------ |  each rank's state and stack
+         | -------------- Stop --------------> |  at the end, or after a failure or a cancel
+         | <-------------- Done -------------- |  nothing of the launch is left on the node
+         x                                        when all are done, the coordinator hangs up
+
+All along, the agent sends `Heartbeat` and the coordinator answers with `HeartbeatReply`.
+
+The coordinator always reads every connection, and credit limits the output that is under way. So
+when nobody reads our output, the ranks wait, but no other message does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ... import __version__
+from ...rendezvous.frameworks import Peer
+from ...rendezvous.head import Endpoint
+from ...system.record import Record
+from ..diagnosis.evidence import ProcessExit, RankState
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ...system.literals import Binding, FrameworkName, ServiceName
+    from ..containers.request import Container
+
+INSPECTION_SECONDS = 12  # The deadline for `Inspected`.
+NODE_FIELDS = ("hosts", "slots", "gpus", "cpus", "first_hosts")  # Of a spec, and of a service.
+HEARTBEATS = 12  # How many an agent sends in one node time-out.
+
+# An agent that cannot connect prints this on stderr, between its node's name and the reason.
+CANNOT_CONNECT = "cannot connect to the coordinator"
+
+
+class Task(Record):
+    """What the agents are to do."""
+
+
+class RunRanks(Task):
+    framework: FrameworkName
+    attempt: int
+    retries: int
+    watches_for_launchers: bool = False  # In case that the ranks turn out to start a framework's.
+    may_use_lightning: bool = False
+
+
+class RunMpi(Task):
+    mpirun: Sequence[str]  # The program and the user's options for it.
+
+
+class RunService(Task):
+    """Run only the spec's service. The spec's nodes are then the service's."""
+
+
+class RunOnce(Task):
+    """Run the command once on each node, with no meeting first."""
+
+
+class Examine(Task):
+    """Gather the doctor's facts."""
+
+    programs: Sequence[str]
+    paths: Sequence[str]
+    commands: Sequence[str]
+    bandwidth: bool = False  # `Measure` will follow.
+
+
+class Survey(Task):
+    """Look at the job's ranks, which are not the agent's own, and send `Inspected`."""
+
+    stacks: bool
+
+
+class CountGpus(Task):
+    """Send `Counted`."""
+
+
+class Sweep(Task):
+    """End what a killed agent of this same launch has left behind."""
+
+
+class OutputOptions(Record):
+    label: bool = True
+    ranks: Sequence[int] | None = None  # Whose output is shown; None for all.
+    log_dir: str | None = None
+    log_prefix: str = ""  # The start of each log file's name.
+    activity_interval: float | None = None  # How often to send `Activity` at most.
+    progress: str | None = None  # If set, only lines that match this pattern are activity.
+    timestamps: bool = False
+
+    def log_path(self, name: str) -> str:
+        return f"{self.log_dir}/{self.log_prefix}{name}"
+
+
+class InputOptions(Record):
+    rank: int | None  # Who gets the coordinator's standard input; None for all.
+    is_terminal: bool
+    is_default: bool = False  # Nobody has asked for it, so the input may be the script's own.
+
+
+class Service(Record):
+    """What must be ready before the ranks start, and must run for as long as they do."""
+
+    name: ServiceName | None  # Without one, it is the user's line.
+    line: str
+    ready_command: str | None
+    ready_timeout: float
+    # Each attempt settles the rest. The first five are as in `LaunchSpec`, for the service's nodes.
+    hosts: str = ""
+    slots: str = ""
+    gpus: str = ""
+    cpus: str = ""
+    first_hosts: Sequence[str] = ()
+    peers: Sequence[str] = ()  # Two of the whole launch's nodes, if it has several.
+    ports: Sequence[int] = ()  # To choose from.
+    secret: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.name or "the service"
+
+    def peer_of(self, host: str) -> str | None:
+        return next((other for other in self.peers if other != host), None)
+
+
+class PeerFacts(Record):
+    """How a node that runs the command by itself presents itself to the head."""
+
+    identity: str  # Random, and new for each call.
+    hostname: str
+    nodes: int  # How many it was told that there are.
+    slots: int
+    gpus: int | None
+    work: str  # What kind of launch it is part of.
+    command: int  # A checksum of its command line.
+
+
+class Message(Record):
+    """The base of all messages."""
+
+
+# From the coordinator
+
+
+class LaunchSpec(Message):
+    """What to do. It is the same for all agents, except for `node_rank`."""
+
+    id: str  # New for each attempt.
+    job_id: str | None
+    task: Task
+    command: Sequence[str]
+    directory: str
+    hosts: str  # A hostlist.
+    slots: str  # Counts for these hosts, such as "8(x100),4".
+    gpus: str
+    cpus: str  # 0 where the count is unknown.
+    first_hosts: Sequence[str]  # The head, and one other if there is any.
+    default_variables: Mapping[str, str]  # For the commands, where the node has no value.
+    carried_variables: Mapping[str, str]  # The caller's that the transport has not brought.
+    variables: Mapping[str, str | None]  # For the commands. None unsets one.
+    container: Container | None
+    output: OutputOptions
+    grace: float  # Seconds from SIGTERM to SIGKILL.
+    grace_after_cancel: float  # The same, if the scheduler ends the job or will not end it at all.
+    is_grace_given: bool = False  # The user has set it, so it holds after any cancel.
+    must_clean_up: bool = False  # If the scheduler killed the agents, something would be left.
+    stdin: InputOptions | None = None
+    binding: Binding = "none"
+    node_rank: int = 0  # With it, an agent need not expand the hostlist.
+    service: Service | None = None
+    uncounted_hosts: Sequence[str] = ()  # They did not answer, so their GPUs are assumed.
+    sealed: str = ""  # Over TCP, the whole spec in encrypted form.
+
+    def as_seen_by_service(self, node_rank: int) -> LaunchSpec:
+        """Return the spec with the service's nodes in place of those of the ranks."""
+        task = RunService() if isinstance(self.task, RunRanks) else self.task
+        nodes = {name: getattr(self.service, name) for name in NODE_FIELDS}
+        return self.replace(task=task, node_rank=node_rank, stdin=None, **nodes)
+
+    def without_commands(self) -> LaunchSpec:
+        """Return who takes part and in what kind of task, but nothing to run."""
+        task = (
+            Examine((), (), (), self.task.bandwidth)
+            if isinstance(self.task, Examine)
+            else self.task
+        )
+        return self.replace(
+            task=task,
+            command=(),
+            directory="",
+            default_variables={},
+            carried_variables={},
+            variables={},
+            container=None,
+            service=self.service and self.service.replace(line="", ready_command=None),
+            output=self.output.replace(log_dir=None),
+        )
+
+    @property
+    def name(self) -> str:
+        """What the scheduler is to call the launch."""
+        return self.command[0].rpartition("/")[2] if self.command else "disthelpers"
+
+
+class Start(Message):
+    head: Endpoint
+    peers: Sequence[Peer] = ()  # Only for a framework that needs every node's port.
+
+
+class StartService(Message):
+    """Start the service, which has this address and port. Nodes with ranks only take note."""
+
+    address: str
+    port: int
+    hosts: Sequence[str]
+
+
+class ServiceReady(Message):
+    """The service's first node says so, and the coordinator tells all. `Ready` comes next."""
+
+
+class Probe(Message):
+    """For the doctor: call these nodes, and report by the deadline."""
+
+    callees: Mapping[str, Endpoint]
+    deadline: float  # On the coordinator's clock.
+
+
+class Measure(Message):
+    """For the doctor: measure the bandwidth to this neighbour, and serve the other meanwhile."""
+
+    address: str
+    ports: Sequence[int]
+    over_rdma: bool
+    deadline: float  # On the coordinator's clock.
+
+
+class Inspect(Message):
+    """Look at the ranks, and answer with `Inspected`."""
+
+    is_final: bool  # `Stop` follows, so a rank may be halted for its fault handler to tell more.
+
+
+class SendSignal(Message):
+    """Pass this warning signal on to the ranks."""
+
+    signal: int
+
+
+class Stop(Message):
+    """End all processes, starting with this signal. A second `Stop` may shorten the grace."""
+
+    signal: int
+    grace: float
+    is_on_its_way: bool = False  # The scheduler sends a stop signal itself, so wait for that one.
+
+
+class Input(Message):
+    """A piece of the coordinator's standard input. An empty one is its end."""
+
+    data: bytes
+
+
+class Credit(Message):
+    """The agent may send this many more bytes of output."""
+
+    size: int
+
+
+class Paused(Message):
+    """The user has stopped the coordinator with Ctrl-Z, so its silence means nothing."""
+
+
+class HeartbeatReply(Message):
+    time: float  # The coordinator's monotonic clock, by which agents date their reports.
+
+
+class Finish(Message):
+    """For a node that runs the command by itself: the launch is over."""
+
+    result: str | None = None  # As JSON, unless there was an error.
+    error: str = ""
+    status: int = 1
+
+
+# From an agent
+
+
+class Hello(Message):
+    """The first message on a connection."""
+
+    host: str
+    # A check-in is a heartbeat on a connection of its own, for when the usual one is stuck.
+    is_check_in: bool = False
+    version: str = __version__
+    peer: PeerFacts | None = None  # With these, `host` is a node's rank.
+
+
+class Cancel(Message):
+    """A node that runs the command by itself has got this stop signal, which ends the launch."""
+
+    signal: int
+
+
+class ServiceOffer(Message):
+    """A node of the service has fetched the image, and has leased some of the proposed ports."""
+
+    address: str
+    name: str  # What to call it on the network.
+    ports: Sequence[int]
+
+
+class Counted(Message):
+    """The answer to `CountGpus`."""
+
+    gpus: int
+
+
+class Heartbeat(Message):
+    """The agent is alive."""
+
+
+class Ready(Message):
+    endpoint: Endpoint | None = None  # If other nodes need one from this node.
+    presets: Sequence[str] = ()  # From the head: the fabric presets that suit its hardware.
+
+
+class StartFailed(Message):
+    reason: str
+    status: int
+    implicates_host: bool = True
+
+
+class Started(Message):
+    warnings: Sequence[str]  # The coordinator prints each once for all nodes that have it.
+
+
+class Output(Message):
+    """Whole lines, already labelled."""
+
+    stream: int  # STDOUT or STDERR.
+    data: bytes
+
+
+class InputTaken(Message):
+    """There is room for the next `Input`."""
+
+    wants_more: bool  # False once all of them have closed their input.
+
+
+class InputRead(Message):
+    """Some process has read the input up to here."""
+
+    offset: int
+
+
+class Activity(Message):
+    """A rank has written something, which may be hidden or an unfinished line."""
+
+
+class Notice(Message):
+    """A message of the agent's own for the user."""
+
+    kind: str
+    text: str
+
+
+class Signalled(Message):
+    """The agent itself has got a signal, most likely from the scheduler."""
+
+    signal: int
+
+
+class Exited(Message):
+    exit: ProcessExit
+
+
+class TimedOut(Message):
+    """A rank has printed that it has waited too long for the others."""
+
+
+class Inspected(Message):
+    states: Sequence[RankState]
+    is_final: bool  # It answers the final `Inspect`.
+
+
+class Examined(Message):
+    """The answer to `Probe`."""
+
+    facts: Mapping[str, Any]  # The fields of the doctor's `Facts`.
+
+
+class Measured(Message):
+    """The answer to `Measure`."""
+
+    gigabits: float  # A second.
+    error: str = ""
+    adapter: str = ""  # Over RDMA, the slowest of the measuring node's.
+
+
+class GaveUp(Message):
+    """The agent's heartbeats have gone unanswered for the node time-out, so it ends its ranks."""
+
+
+class Done(Message):
+    """All the agent's processes have ended, and all their output is sent."""
+
+
+# From one agent, by way of the coordinator, to the agent on `host`
+
+
+class StartDaemon(Message):
+    """Run this shell line, with which mpirun starts its daemon."""
+
+    host: str
+    line: str
+    variables: Mapping[str, str] = {}  # Unless the node has other values.
+
+
+class DaemonEnded(Message):
+    """The answer to `StartDaemon`."""
+
+    host: str
+    daemons_host: str
