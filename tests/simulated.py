@@ -21,11 +21,12 @@ from disthelpers import Job, Node
 from disthelpers.job import schedulers, transports
 from disthelpers.job.model import with_nodes
 from disthelpers.launch.agent.facts import Facts
-from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.diagnosis.evidence import Process, ProcessExit
 from disthelpers.launch.protocol import frames, messages
 from disthelpers.launch.protocol.connection import Connection, new_scratch
+from disthelpers.launch.protocol.dialer import Dialer
 from disthelpers.launch.protocol.handshake import SECRET_VARIABLE
+from disthelpers.launch.protocol.session import Session
 from disthelpers.rendezvous.head import Endpoint
 
 SLOTS = 2
@@ -107,14 +108,17 @@ def agents(hostlist, *agent_command):
     for host, end in zip(hosts, ends):
         connection = Connection(end.fileno(), end.fileno(), scratch)
         end.setblocking(True)
-        connection.send(messages.Hello(host))
-        selector.register(end, selectors.EVENT_READ, (host, connection))
+        connection.flush(frames.encode(messages.Hello(host, identity=host)))
+        selector.register(end, selectors.EVENT_READ, (host, connection, Session()))
     while selector.get_map():
         for key, _ in selector.select():
-            host, connection = key.data
-            for message in connection.receive():
+            host, connection, session = key.data
+            for message in filter(session.accept, connection.receive()):
                 task = getattr(message, "task", task)
-                reply = b"".join(map(frames.encode, answers(host, hosts, task, message)))
+                said = map(frames.encode, answers(host, hosts, task, message))
+                reply = b"".join(map(session.keep, said))
+                if isinstance(message, messages.LaunchSpec):
+                    reply += session.heartbeat(0)
                 traffic += len(frames.encode(message)) + len(reply)
                 connection.flush(reply)
             if connection.has_ended:

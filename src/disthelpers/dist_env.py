@@ -70,9 +70,9 @@ def dist_env_changes(
         if name in changes and (value := ownership.users_value(env, name)) and not job.rank:
             warn(f"ignoring {name}={quoted(value)}, which came from where the job was submitted")
     check_is_no_task(job)
-    is_a_peer = scheduler.is_on_every_node and not job.launcher
-    is_alone = for_this_process and (is_a_peer or _runs_alone(job))
-    if is_a_peer:
+    is_one_of_several = scheduler.is_on_every_node and not job.launcher
+    is_alone = for_this_process and (is_one_of_several or _runs_alone(job))
+    if is_one_of_several:
         job = _as_its_nodes_rank(job, scheduler.own_gpus()[0]) if is_alone else with_all_nodes(job)
     elif is_alone:
         job = _as_only_rank(job)

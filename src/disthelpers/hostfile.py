@@ -15,6 +15,7 @@ from .hostlists import MAX_HOSTS, check_host_name, expand_hostlist
 from .job import Job, Node, discover, known_nodes, known_slots
 from .job.discovery import is_scheduler_task
 from .job.model import id_for_files
+from .job.schedulers import scheduler_named
 from .job.slots import MAX_SLOTS
 from .system import arguments, files
 from .system.log import warn
@@ -177,7 +178,8 @@ def _choose_nodes(hosts: str | Iterable[str | Node] | None, *, need_slots: bool)
 
 def _with_the_jobs_slots(nodes: Sequence[Node], job: Job) -> list[Node]:
     """Fill in the missing counts: the job's, or outside a job one slot for each mention."""
-    if job.scheduler in ("local", "ssh"):
+    kind = scheduler_named(job.scheduler)
+    if not kind.has_queue and not kind.is_on_every_node:
         return [Node(node.name, 1) if node.slots is None else node for node in nodes]
     in_job = dict(zip((node.name for node in job.nodes), known_slots(job)))
     for node in nodes:

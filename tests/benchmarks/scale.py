@@ -21,7 +21,7 @@ from disthelpers.launch.diagnosis.folding import fold
 from disthelpers.launch.doctor.network_checks import network_checks
 from disthelpers.launch.doctor.node_checks import node_checks
 from disthelpers.launch.doctor.results import make_result
-from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, RankContext, WorkerNode
 
 SIZES = (1_000, 10_000, 100_000)
 GOAL = 12  # Times the cost, for ten times the nodes.
@@ -55,7 +55,7 @@ def hostfile(count):
 
 
 def tf_config(count):
-    peers = [Peer(name, 1, "10.100.100.100", 20000) for name in names(count)]
+    peers = [WorkerNode(name, 1, "10.100.100.100", 20000) for name in names(count)]
     context = RankContext(Job("slurm", "task", "srun"), {}, 1, peers)
     return lambda: FRAMEWORKS["tensorflow"].variables(context)
 

@@ -11,7 +11,6 @@ from disthelpers import Attempt, InputError, dist_run
 from disthelpers.launch.agent import scanner
 from disthelpers.launch.agent.py_spy import parse
 from disthelpers.launch.agent.scanner import KEYWORDS
-from disthelpers.launch.coordinator.attempts import acquit_repeats
 from disthelpers.launch.diagnosis.blame import diagnose
 from disthelpers.launch.diagnosis.clues import ClueFinder
 from disthelpers.launch.diagnosis.evidence import (
@@ -25,6 +24,7 @@ from disthelpers.launch.diagnosis.evidence import (
     Verdict,
 )
 from disthelpers.launch.diagnosis.stacks import fold_stacks, short_form, stack_rows
+from disthelpers.launch.lifecycle.verdict import clear_suspects_of_repeated_failures
 from disthelpers.system import memory
 
 TORCH = "/venv/lib/python3.11/site-packages/torch"
@@ -279,7 +279,9 @@ def test_a_failure_that_follows_its_rank_to_the_spare_clears_both_nodes():
         failure = Failure("", status, host, is_host_suspect=True)
         return Attempt(number, "failed", status, 1, (), failure)
 
-    attempts = acquit_repeats([attempt(1, "a", 3), attempt(2, "b", 3), attempt(3, "c", 4)])
+    attempts = clear_suspects_of_repeated_failures(
+        [attempt(1, "a", 3), attempt(2, "b", 3), attempt(3, "c", 4)]
+    )
     assert [attempt.failure.is_host_suspect for attempt in attempts] == [False, False, True]
 
 

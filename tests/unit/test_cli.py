@@ -66,7 +66,7 @@ def test_an_agent_does_without_the_modules_that_are_slow_to_import():
     program += "".join(f"import disthelpers.{name};" for name in modules) + "print(*sys.modules)"
     loaded = set(run(sys.executable, "-I", "-S", "-c", program, *sys.path).stdout.split())
     assert "netifaces" in loaded
-    assert not loaded & {"argparse", "dataclasses", "hostlist", "socket", "subprocess", "typing"}
+    assert not loaded & {"argparse", "dataclasses", "hostlist", "subprocess", "typing"}
 
 
 def test_only_the_public_names_are_listed():

@@ -87,7 +87,7 @@ def words_in_code(module):
 
 
 def test_slurm_stays_inside_its_folders():
-    tables = [("job", "schedulers", "__init__"), ("launch", "transports", "__init__")]
+    tables = [("job", "schedulers", "__init__"), ("job", "transports", "__init__")]
     tables.append(("retry", "tries"))  # It only calls its neighbour, `srun`.
     own = [module for module in MODULES if "slurm" in module or module[-1].startswith("srun")]
     released_values = {"slurm", "srun", "salloc"}

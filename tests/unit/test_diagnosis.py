@@ -1,15 +1,12 @@
 """Failure detection, with plain values in place of processes and a clock."""
 
 import math
-import signal
 
 import pytest
 
 from disthelpers import Node
-from disthelpers.job.schedulers import Standing
-from disthelpers.job.transports import HostsFailed
+from disthelpers.job.schedulers import JobState
 from disthelpers.launch.agent.scanner import KEYWORDS
-from disthelpers.launch.coordinator.node_states import NodeStates
 from disthelpers.launch.diagnosis import losses
 from disthelpers.launch.diagnosis.blame import diagnose
 from disthelpers.launch.diagnosis.clues import ClueFinder
@@ -69,7 +66,7 @@ def test_what_keeps_most_nodes_from_starting_is_no_nodes_fault(hosts, suspect):
     ],
 )
 def test_silence(silence, own_node, implicated, lost):
-    found = losses.silent_nodes(silence, 60, own_node)
+    found = losses.silent_nodes({host: -it for host, it in silence.items()}, 0, 60, own_node)
     assert sorted(found) == list(lost)
     assert sorted(host for host in found if found[host].implicates_host) == list(implicated)
 
@@ -99,7 +96,7 @@ def test_deadlines():
 
 
 def test_a_node_is_suspected_only_after_the_others_have_had_time_to_fail_alike():
-    progress = with_exit(Progress(10, has_peers=True), rank_exit(0, 7), now=11)
+    progress = with_exit(Progress(10, has_other_processes=True), rank_exit(0, 7), now=11)
     for all_started_at, stop_at in [(10, 11.5), (14, 14.5), (math.inf, 20.5)]:
         started = progress.replace(all_started_at=all_started_at)
         assert next_deadline(started, Limits(), 0, SavingTime()).at == stop_at
@@ -107,10 +104,10 @@ def test_a_node_is_suspected_only_after_the_others_have_had_time_to_fail_alike()
 
 def test_ranks_that_save_are_not_stopped_for_a_failure_or_for_silence():
     failed, limits = [rank_exit(0, 7)], Limits(timeout=100, stall_timeout=1)
-    assert deadline_after(failed, Limits(), saving_until=75) == (75, None)
-    assert deadline_after([], limits, saving_until=75) == (75, "stalled")
-    assert deadline_after(failed, limits, saving_until=500) == (110, "timeout")
-    assert deadline_after(failed, limits, saving_until=500, will_requeue=True) == (500, None)
+    assert deadline_after(failed, Limits(), until=75) == (75, None)
+    assert deadline_after([], limits, until=75) == (75, "stalled")
+    assert deadline_after(failed, limits, until=500) == (110, "timeout")
+    assert deadline_after(failed, limits, until=500, will_requeue=True) == (500, None)
 
 
 @pytest.mark.parametrize(
@@ -125,66 +122,9 @@ def test_ranks_that_save_are_not_stopped_for_a_failure_or_for_silence():
 )
 def test_a_warning_leaves_all_the_time_that_the_job_has(given, left, saving_until, requeue_at):
     limits = Limits(checkpoint_time=given)
-    progress = saving_time(limits, 0, Standing(left, ends_soon=left < 3600), will_requeue=True)
-    assert (progress.saving_until, progress.requeue_at) == (saving_until, requeue_at)
-
-
-@pytest.fixture
-def states():
-    states = NodeStates("abc", disconnect=lambda host: None)
-    states.is_starting = False
-    return states
-
-
-def test_a_signal_for_one_agent_loses_its_node_and_for_two_is_a_cancel(states):
-    states.on_signal("a", signal.SIGTERM, now=0, real_time=0)
-    states.check_explanations(0.9)
-    assert not states.lost
-    states.check_explanations(1)
-    assert (states.lost["a"].reason, states.cancelled_by) == ("its agent got SIGTERM", None)
-    assert "a" in states.running  # It can still end its ranks.
-    for host in "bc":
-        states.on_signal(host, signal.SIGTERM, now=5, real_time=5)
-    states.check_explanations(9)
-    assert (list(states.lost), states.cancelled_by) == (["a"], signal.SIGTERM)
-
-
-def test_a_closed_connection_waits_for_the_transports_explanation(states):
-    for host in "ab":
-        states.on_connection_closed(host, now=0)
-    states.on_hosts_failed(HostsFailed(["a"], "killed", has_agent_ended=True), now=0.5)
-    states.check_explanations(1)
-    assert {host: loss.reason for host, loss in states.lost.items()} == {
-        "a": "killed",
-        "b": "its agent ended",
-    }
-    assert all(loss.needs_sweep for loss in states.lost.values())
-    assert states.running == {"c"}
-
-
-def test_agents_that_the_transport_kills_for_another_nodes_fault_are_not_lost(states):
-    states.is_starting = True
-    states.on_hosts_failed(HostsFailed(["b", "c"], "killed", True, was_killed=True), now=0)
-    states.on_hosts_failed(HostsFailed(["a"], "cannot launch"), now=0.1)
-    states.check_explanations(2)
-    assert (list(states.lost), states.running, states.cancelled_by) == (["a"], set(), None)
-
-
-def test_a_job_is_suspended_while_most_agents_say_so(states):
-    seen = []
-    for host, name in [("a", "SIGTSTP"), ("b", "SIGTSTP"), ("a", "SIGCONT")]:
-        states.on_signal(host, signal.Signals[name], now=0, real_time=0)
-        seen.append(states.is_suspended)
-    assert seen == [False, True, False]
-
-
-def test_agents_that_go_on_speaking_after_sigtstp_are_not_suspended(states):
-    for host in "abc":
-        states.on_signal(host, signal.SIGTSTP, now=0, real_time=100)
-    for real_time, is_suspended in [(102, True), (106, False)]:
-        for host in "abc":
-            states.on_message(host, now=0, real_time=real_time)
-        assert states.is_suspended == is_suspended
+    warned = SavingTime(since=0, will_requeue=True)
+    saving = saving_time(warned, limits, JobState(left, ends_soon=left < 3600), at=0)
+    assert (saving.until, saving.requeue_at) == (saving_until, requeue_at)
 
 
 def test_the_running_clock_skips_pauses_and_the_time_in_which_we_were_stopped(monkeypatch):

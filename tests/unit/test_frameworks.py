@@ -9,7 +9,7 @@ from harness import cli
 
 from disthelpers import Job, Node
 from disthelpers.rendezvous.framework_choice import choose_framework
-from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, RankContext, WorkerNode
 
 MASTER = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "20000"}
 ONE_TASK_EACH = changed(
@@ -88,7 +88,7 @@ def test_a_script_cannot_set_tf_config_for_several_nodes():
 
 def test_ipv6_addresses_are_bracketed():
     job = Job("slurm", "task", "srun", nodes=(Node("a", 1),), node_rank=1, rank=1, world_size=2)
-    peers = [Peer("a", 1, "fd00::1", 1), Peer("b", 1, "10.0.0.2", 2)]
+    peers = [WorkerNode("a", 1, "fd00::1", 1), WorkerNode("b", 1, "10.0.0.2", 2)]
     context = RankContext(job, {"MASTER_ADDR": "fd00::1", "MASTER_PORT": "5"}, 1, peers)
     assert json.loads(FRAMEWORKS["tensorflow"].variables(context)["TF_CONFIG"]) == {
         "cluster": {"worker": ["[fd00::1]:1", "10.0.0.2:2"]},

@@ -78,14 +78,14 @@ def test_an_exception_in_the_coordinator_leaves_no_rank_and_swallows_no_signal(l
     program = f"""if 1:
         import disthelpers, os, signal
         from disthelpers.launch.coordinator.channel import Channel
-        poll, faults = Channel.poll, list(range({faults}))
-        def failing_poll(self, seconds, also):
+        poll, faults = Channel.serve, list(range({faults}))
+        def failing_poll(self, seconds, also=()):
             if faults and os.path.exists("pid"):
                 faults.pop()
                 signal.raise_signal(signal.SIGUSR1)
                 raise OverflowError
             return poll(self, min(seconds, 0.02), also)
-        Channel.poll = failing_poll
+        Channel.serve = failing_poll
         signal.signal(signal.SIGUSR1, lambda *_: print("handler"))
         rank = "trap '' TERM USR1; echo $$ >new; mv new pid; exec sleep 600"
         try:
@@ -109,7 +109,7 @@ def test_a_signal_that_comes_before_the_library_is_called_cancels_the_launch(com
 
 
 def test_an_agent_that_gave_up_on_a_stopped_coordinator_is_no_success():
-    script = f"trap 'echo >ended; exit 0' TERM; echo >up; {IDLE}"
+    script = f"trap 'echo >saved; exit 0' TERM; echo $$ >up; {IDLE}"
     command = [
         BIN / "disthelpers",
         "run",
@@ -120,15 +120,16 @@ def test_an_agent_that_gave_up_on_a_stopped_coordinator_is_no_success():
         script,
     ]
     with subprocess.Popen(command) as process:
-        wait_for_line("up")
+        rank = wait_for_line("up")
         process.send_signal(signal.SIGSTOP)
         try:
-            wait_for_line("ended")
+            wait_until(lambda: not is_running(rank), "the rank to be killed")
         finally:
             process.send_signal(signal.SIGCONT)
         assert process.wait(DEADLINE) == 1
     failure = json.loads(text_of("report"))["failure"]
     assert ("lost contact with this host" in failure["reason"], failure["host"]) == (True, None)
+    assert not Path("saved").exists()
 
 
 def test_a_cancel_does_not_wait_for_a_suspended_job_to_resume():

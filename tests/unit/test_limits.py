@@ -9,7 +9,7 @@ import pytest
 from harness import DEADLINE, in_shell, wait_until
 
 from disthelpers import DistHelpersError, Job, dist_run, run_with_retry
-from disthelpers.rendezvous.frameworks import FRAMEWORKS, Peer, RankContext
+from disthelpers.rendezvous.frameworks import FRAMEWORKS, RankContext, WorkerNode
 from disthelpers.rendezvous.meeting import meeting_ports
 from disthelpers.system.limits import check_sizes
 
@@ -28,7 +28,7 @@ def test_a_variable_that_is_too_long_for_the_ranks_is_named():
 
 def test_tf_config_outgrows_the_limit_with_a_clear_error():
     def check(count):
-        peers = [Peer("n", 1, "10.100.100.100", 20000)] * count
+        peers = [WorkerNode("n", 1, "10.100.100.100", 20000)] * count
         context = RankContext(Job("slurm", "task", "srun"), {}, 1, peers)
         check_sizes((), FRAMEWORKS["tensorflow"].variables(context))
 
@@ -39,10 +39,10 @@ def test_tf_config_outgrows_the_limit_with_a_clear_error():
 
 HEAD = """
 import resource, sys
-from disthelpers.rendezvous.meeting import Attendee, host_meeting
+from disthelpers.rendezvous.meeting import RankReport, host_meeting
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 decide = lambda all: [{"count": len(all)}] * len(all)
-host_meeting(sys.argv[1], Attendee("n"), 1500, decide, local_only=True, timeout=120)
+host_meeting(sys.argv[1], RankReport("n"), 1500, decide, local_only=True, timeout=120)
 """
 
 

@@ -8,7 +8,7 @@ import pytest
 from harness import DEADLINE, wait_until
 
 from disthelpers import DistHelpersError, get_unused_ports
-from disthelpers.rendezvous.meeting import Attendee, host_meeting, join_meeting, meeting_ports
+from disthelpers.rendezvous.meeting import RankReport, host_meeting, join_meeting, meeting_ports
 
 
 @pytest.fixture
@@ -29,13 +29,15 @@ def tell_each_its_node(attendees):
 
 
 def host(pool, key, size, decide=tell_each_its_node, timeout=DEADLINE):
-    own = Attendee("n0")
+    own = RankReport("n0")
     return pool.submit(host_meeting, key, own, size, decide, local_only=True, timeout=timeout)
 
 
 def join(pool, key, rank, size, timeout=DEADLINE):
     search = repeat(["127.0.0.1"])
-    return pool.submit(join_meeting, key, Attendee(f"n{rank}"), rank, size, search, timeout=timeout)
+    return pool.submit(
+        join_meeting, key, RankReport(f"n{rank}"), rank, size, search, timeout=timeout
+    )
 
 
 def call(key):

@@ -17,7 +17,7 @@ V6 = Address("fd00::5", "ffff:ffff:ffff:ffff::", "eth0")
 
 
 @pytest.mark.parametrize(
-    ("addresses", "named", "peers", "expected"),
+    ("addresses", "named", "other_addresses", "expected"),
     [
         ([LO, DOCKER, ETH], ["127.0.1.1"], [], ETH),
         ([DOCKER, ETH], [DOCKER.ip, ETH.ip], [DOCKER.ip], ETH),
@@ -32,14 +32,16 @@ V6 = Address("fd00::5", "ffff:ffff:ffff:ffff::", "eth0")
         ([LO, LINK_LOCAL], [], [], None),
     ],
 )
-def test_the_choice_of_an_address(addresses, named, peers, expected):
-    assert choose_address(addresses, named=named, peers=peers) == expected
+def test_the_choice_of_an_address(addresses, named, other_addresses, expected):
+    assert choose_address(addresses, named=named, other_addresses=other_addresses) == expected
 
 
 def test_the_first_wanted_interface_that_exists_wins():
-    assert choose_address([ETH, IB], named=[ETH.ip], peers=[], wanted="hsn0,ib0,eth0") == IB
+    assert (
+        choose_address([ETH, IB], named=[ETH.ip], other_addresses=[], wanted="hsn0,ib0,eth0") == IB
+    )
     with pytest.raises(DistHelpersError, match=r"'ib'.*it has: eth0, ib0"):
-        choose_address([LO, ETH, IB], named=[], peers=[], wanted="ib")
+        choose_address([LO, ETH, IB], named=[], other_addresses=[], wanted="ib")
 
 
 def test_this_host_has_a_loopback_address():

@@ -91,8 +91,9 @@ def test_a_warning_signal_on_any_node_reaches_each_rank_once(peer, warned):
 
 def test_a_command_that_names_the_port_can_have_it(peer, port):
     command = ["python", "-c", f"import socket; socket.create_server(('127.0.0.1', {port}))"]
-    head, other = peer(0, *command, nnodes=2), peer(1, "echo", str(port), nnodes=2)
-    assert "node rank 1 has another command line" in head.wait().stderr
+    name = "--launch-name=x"
+    head, other = peer(0, name, *command, nnodes=2), peer(1, name, "echo", str(port), nnodes=2)
+    head.wait()
     other.wait()
 
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from strategies import awkward_text
 
 from disthelpers import DistHelpersError
-from disthelpers.launch.agent.link import Dialer
 from disthelpers.launch.containers.request import Container, Mount
 from disthelpers.launch.coordinator.listener import Listener, listen_on_any
 from disthelpers.launch.diagnosis.evidence import Process, ProcessExit
 from disthelpers.launch.protocol import frames, handshake, messages, sealing
+from disthelpers.launch.protocol.dialer import Dialer
 from disthelpers.rendezvous.head import Endpoint
 
 
@@ -37,10 +37,10 @@ def spec_with(text):
         variables={"A": None},
         container=Container("image", None, [Mount(text, "/b")], "/", {}, []),
         output=messages.OutputOptions(),
-        grace=1.5,
-        grace_after_cancel=2,
+        grace=messages.Grace(1.5, 2),
         cpus="0",
         uncounted_hosts=["n2"],
+        earlier_ids=[],
     )
 
 

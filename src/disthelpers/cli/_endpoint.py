@@ -8,9 +8,9 @@ from ..rendezvous.head import own_endpoint
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("peer", nargs="?", help="another node of the job")
+    parser.add_argument("other_node", nargs="?", help="another node of the job")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    endpoint = own_endpoint(find_scheduler(os.environ).identify(), os.environ, arguments.peer)
+    endpoint = own_endpoint(find_scheduler(os.environ).identify(), os.environ, arguments.other_node)
     print("endpoint", endpoint.address, endpoint.port)

@@ -18,6 +18,9 @@ def add_run_options(parser: argparse.ArgumentParser) -> tuple[argparse._Argument
     """Add what `run` and `mpirun` share. Return the groups for the start, limits and output."""
     start = parser.add_argument_group("start")
     add_ranks(start)
+    start.add_argument(
+        "--launch-name", metavar="NAME", help="with --nnodes: join nodes whose commands differ"
+    )
     add_binding(start)
     start.add_argument(
         "--check", action="store_true", help="run the doctor first; spares replace bad nodes"
@@ -103,7 +106,7 @@ def add_limits(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     limits = parser.add_argument_group("limits", DURATIONS)
     add_duration(limits, "--timeout", "end an attempt after this long, with status 124")
     add_duration(limits, "--start-timeout", "for every node to start (default: 120)")
-    add_duration(limits, "--node-timeout", "until a silent node counts as lost (default: 60)")
+    add_duration(limits, "--node-timeout", "until a silent node is lost (default: the scheduler's)")
     add_duration(
         limits, "--grace", "from SIGTERM to SIGKILL (default: 30, or left to the scheduler)"
     )

@@ -226,7 +226,7 @@ def _interface(
         ]
         addresses = on_slingshot[:1] or addresses
     if machine.root:  # This host's names say nothing about a copied machine.
-        best = choose_address(addresses, named=[], peers=[], wanted=wanted)
+        best = choose_address(addresses, named=[], other_addresses=[], wanted=wanted)
     else:
         best = address_in_job(job, env, addresses)
     is_guess = best and network.is_host_only(best) and not wanted and (job.num_nodes or 1) < 2

@@ -13,7 +13,7 @@ from ..system import network
 from ..system.network import Address
 from ..system.settings import INTERFACE
 from .model import Job, another_node
-from .schedulers import find_scheduler
+from .schedulers import find_scheduler, scheduler_named
 
 
 def node_addresses(name: str, env: Mapping[str, str]) -> list[str]:
@@ -31,33 +31,34 @@ def address_in_job(
     return _address_toward(another_node(job), env, candidates, head)
 
 
-def address_to_publish(job: Job, env: Mapping[str, str], peer: str | None = None) -> Address:
+def address_to_publish(job: Job, env: Mapping[str, str], other_node: str | None = None) -> Address:
     """Return the address at which other nodes should call this host.
 
-    ``peer`` names one of them, for a job whose ``nodes`` do not.
+    ``other_node`` names one of them, for a job whose ``nodes`` do not.
     """
     loopback = Address(network.LOOPBACK, "", "lo")
-    peer = peer or another_node(job)
-    if job.scheduler == "local" and job.num_nodes == 1 and not env.get(INTERFACE):
+    other_node = other_node or another_node(job)
+    kind = scheduler_named(job.scheduler)
+    if kind.is_one_machine and job.num_nodes == 1 and not env.get(INTERFACE):
         return loopback
     head: list[str] = []
-    if job.scheduler == "peers":  # All nodes have reached the head at this address.
+    if kind.is_on_every_node:  # All nodes have reached the head at this address.
         given, _ = find_scheduler(env).given_head()
         if given == "localhost" or network.is_loopback(given):
             return loopback
         head = network.routable_addresses(given)
-    address = _address_toward(peer, env, network.local_addresses(), head)
-    if peer and (address is None or network.is_loopback(address.ip)):
+    address = _address_toward(other_node, env, network.local_addresses(), head)
+    if other_node and (address is None or network.is_loopback(address.ip)):
         setting = f" on {INTERFACE}={env[INTERFACE]!r}" if address else ""
         raise DistHelpersError(
-            f"{os.uname().nodename} has no address{setting} that {peer} could reach, only "
+            f"{os.uname().nodename} has no address{setting} that {other_node} could reach, only "
             "loopback or link-local ones; in a container, use the host's network"
         )
     return address or loopback
 
 
 def _address_toward(
-    peer: str | None,
+    other_node: str | None,
     env: Mapping[str, str],
     candidates: Sequence[Address],
     head: Sequence[str] = (),
@@ -65,31 +66,35 @@ def _address_toward(
     return choose_address(
         candidates,
         named=[*head, *network.resolve(os.uname().nodename)],
-        peers=head or (node_addresses(peer, env) if peer else []),
+        other_addresses=head or (node_addresses(other_node, env) if other_node else []),
         wanted=env.get(INTERFACE, ""),
     )
 
 
 def choose_address(
-    addresses: Sequence[Address], *, named: Sequence[str], peers: Sequence[str], wanted: str = ""
+    addresses: Sequence[Address],
+    *,
+    named: Sequence[str],
+    other_addresses: Sequence[str],
+    wanted: str = "",
 ) -> Address | None:
     """Return the address that other nodes are likeliest to reach, if there is any.
 
-    ``named`` is what this host's own name resolves to, ``peers`` are addresses of other nodes, and
-    ``wanted`` is the value of ``DISTHELPERS_INTERFACE``.
+    ``named`` is what this host's own name resolves to, ``other_addresses`` are other nodes', and
+        ``wanted`` is the value of ``DISTHELPERS_INTERFACE``.
     """
     usable = [address for address in addresses if address.is_up and network.is_routable(address.ip)]
     if wanted:
         usable = _on_wanted_interface(addresses, usable, wanted)
-    # A peer's name may also resolve to an address that every node has, such as docker0's.
-    others = set(peers) - {address.ip for address in addresses}
-    peers_lack_ipv4 = bool(others) and all(":" in peer for peer in others)
+    # Another node's name may also resolve to an address that every node has, such as docker0's.
+    others = set(other_addresses) - {address.ip for address in addresses}
+    others_lack_ipv4 = bool(others) and all(":" in ip for ip in others)
 
     def preference(address: Address) -> tuple[int, ...]:
         return (
-            any(network.is_on_subnet(address, peer) for peer in others),
+            any(network.is_on_subnet(address, ip) for ip in others),
             not network.is_host_only(address),
-            ":" not in address.ip or peers_lack_ipv4,
+            ":" not in address.ip or others_lack_ipv4,
             len(named) - named.index(address.ip) if address.ip in named else 0,
             address.has_default_route,
         )

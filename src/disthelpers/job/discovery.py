@@ -64,9 +64,9 @@ def discover_allocation(scheduler: Scheduler) -> Job:
         check_is_no_task(job)
         return job
     # Any launcher may have started the command on every node, unless that was one of ours.
-    is_a_peer = scheduler.is_on_every_node and settings.PEERS in scheduler.env
-    is_a_peer &= job.launcher != "dist_run"
-    if job.world_size != 1 and not is_a_peer and not scheduler.is_terminal_task(job):
+    is_one_of_several = scheduler.is_on_every_node and settings.PEERS in scheduler.env
+    is_one_of_several &= job.launcher != "dist_run"
+    if job.world_size != 1 and not is_one_of_several and not scheduler.is_terminal_task(job):
         evidence = f"{job.launcher} started this process as"
         if job.launcher == "external":
             evidence = "RANK and WORLD_SIZE say that this process is already"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ..errors import DistHelpersError
 from ..hostlists import compress_hostlist
 from ..job.binding import Share
-from ..rendezvous.frameworks import FRAMEWORKS, Peer
+from ..rendezvous.frameworks import FRAMEWORKS, WorkerNode
 from ..rendezvous.head import Endpoint
 from ..rendezvous.rank_env import task_variables, thread_count
 from ..system import log, ownership, settings
@@ -18,9 +18,10 @@ from ..system.ranges import compress_ranges
 from .agent.node import bind_ranks, describe_node, shared_environment
 from .agent.ranks import rank_commands, ranks_on_node
 from .agent.workspace import WorkspacePlan
-from .coordinator.attempts import RunPlan
 from .coordinator.context import LaunchContext
+from .coordinator.spec import attempt_spec
 from .lifecycle.layout import Layout
+from .lifecycle.plan import RunPlan
 from .protocol.messages import LaunchSpec, RunRanks, Start
 
 _LISTED_NODES = 16
@@ -32,7 +33,7 @@ _Row = tuple[str, str]
 
 def describe_plan(context: LaunchContext, plan: RunPlan, layout: Layout) -> str:
     """Return the choices, each node's ranks, how the agents start, and what rank 0 gets."""
-    spec = plan.spec(context, layout, number=1)
+    spec = attempt_spec(context, plan, layout, number=1)
     rows = [*_choices(plan), *_nodes(layout)]
     for remote in context.transport.commands(layout.all_hosts, spec.name):
         if remote.words:
@@ -101,8 +102,10 @@ def _binding(context: LaunchContext, spec: LaunchSpec, ranks: int, rows: list[_R
 
 def _first_rank(spec: LaunchSpec, layout: Layout) -> tuple[Sequence[str], Mapping[str, str]]:
     head = layout.hosts[0]
-    peers = [Peer(host, slots, host) for host, slots in zip(layout.hosts, layout.slots)]
-    start = Start(Endpoint(head, 0), peers)
+    worker_nodes = [
+        WorkerNode(host, slots, host) for host, slots in zip(layout.hosts, layout.slots)
+    ]
+    start = Start(Endpoint(head, 0), worker_nodes)
     task = spec.task if isinstance(spec.task, RunRanks) else None
     node = describe_node(spec, head, one_process=bool(task and FRAMEWORKS[task.framework].per_node))
     if task is None:  # mpirun adds the ranks.
@@ -110,7 +113,7 @@ def _first_rank(spec: LaunchSpec, layout: Layout) -> tuple[Sequence[str], Mappin
         return spec.command, env | task_variables(node.job, node.layout, node.scheduler)
     shared = shared_environment(node, start, ranks_on_node(node, task))
     workspace = WorkspacePlan(spec, head, node.env)
-    _, command, env = next(rank_commands(spec, task, node, shared, peers, workspace.save))
+    _, command, env = next(rank_commands(spec, task, node, shared, worker_nodes, workspace.save))
     return command, env
 
 

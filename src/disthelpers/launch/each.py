@@ -17,23 +17,22 @@ from ..system.literals import RuntimeName
 from ..system.log import STDERR, STDOUT, report_failure, warn
 from ..system.signals import signal_name
 from .containers.request import DEFAULT_PULL_TIMEOUT
-from .coordinator.agent_group import AgentGroup
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import LaunchContext, launch_context
+from .coordinator.driver import Driver
 from .coordinator.options import (
-    DEFAULT_NODE_TIMEOUT,
     AgentOptions,
-    Command,
     parse_command,
     parse_container_options,
     parse_hosts,
 )
-from .coordinator.spec import make_spec
-from .coordinator.stdin import InputFeed, InputSource, parse_stdin, standard_input
-from .coordinator.warnings import jobs_warning
+from .coordinator.spec import make_setting, make_spec
+from .coordinator.stdin import InputSource, parse_stdin, standard_input
 from .diagnosis import causes, folding
 from .diagnosis.evidence import Failure
+from .lifecycle.coordinator import Lifecycle
 from .lifecycle.layout import Layout, Placement, plan_layout
+from .lifecycle.plan import Command
 from .lifecycle.results import EachResult, NodeResult
 from .protocol.messages import InputOptions, Output, OutputOptions, RunOnce
 
@@ -58,7 +57,7 @@ def dist_each(
     pull_timeout: float = DEFAULT_PULL_TIMEOUT,
     timeout: float | None = None,
     start_timeout: float | None = None,
-    node_timeout: float = DEFAULT_NODE_TIMEOUT,
+    node_timeout: float | None = None,
     grace: float | None = None,
     cancel: threading.Event | None = None,
     retries: int = 0,
@@ -94,7 +93,8 @@ def dist_each(
         pull_timeout: How long a node may take to get the image.
         timeout: End a try after this long, with status 124.
         start_timeout: How long the nodes may take to start. The default is 120.
-        node_timeout: How long a node may be silent before it counts as lost.
+        node_timeout: How long a node may be silent before it counts as lost. By default that is
+            left to Slurm; it is 360 under other schedulers, and 60 without one.
         grace: The time from SIGTERM to SIGKILL. The default is 30.
         cancel: Setting this event, from any thread, acts as a SIGTERM for this call alone.
         retries: Run it again on the nodes where it failed, at most this often.
@@ -211,18 +211,18 @@ class _Runner:
             context, RunOnce(), command, self._layout.nodes, self._options, self._stdin
         )
         self.output |= {host: CapturedOutput() for host in hosts}
-        with AgentGroup(context, spec, hosts, self._keep if self._keeps_output else None) as agents:
-            if agents.start(lambda: context.start_timeout, need_all=False):
-                agents.input = InputFeed(source, hosts) if source else None
-                agents.wait_until(lambda: not agents.are_at_work, self._timeout)
-        context.flush()
+        setting, stop_signal = make_setting(context, command), context.stop_signal
+        launch = Lifecycle(setting, hosts, timeout=self._timeout, earlier_signal=stop_signal)
+        on_output = self._keep if self._keeps_output else None
+        with Driver(context, launch, lambda: spec, source, on_output) as driver:
+            driver.run()
 
-        verdict = agents.interruption or agents.lost_output
+        verdict = launch.interruption or launch.lost_output
         self._interruption = verdict.failure if verdict else None
-        if warned := None if verdict else jobs_warning(context, agents.last_warning):
+        if warned := None if verdict else launch.jobs_warning:
             self._interruption = Failure(_MAY_HAVE_SAVED.format(signal_name(warned)), 128 + warned)
         late = Failure(f"it did not finish within {self._timeout:g} s", DeadlineError.exit_status)
-        exits, lost = {exit.host: exit for exit in agents.exits}, agents.lost
+        exits, lost = {exit.host: exit for exit in launch.nodes.exits}, launch.lost
         for host in hosts:
             exit = exits.get(host)
             if exit and not exit.was_stopped and (exit.status or not warned):

@@ -17,11 +17,9 @@ from ..system import arguments
 from ..system.literals import Binding, FrameworkName, RuntimeName, ServiceName
 from ..system.log import STDERR, STDOUT, warn
 from .containers.request import DEFAULT_PULL_TIMEOUT
-from .coordinator.attempts import RunPlan
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import launch_context
 from .coordinator.options import (
-    DEFAULT_NODE_TIMEOUT,
     AgentOptions,
     parse_command,
     parse_container_options,
@@ -29,15 +27,16 @@ from .coordinator.options import (
     parse_place,
     parse_service,
 )
-from .coordinator.requeue import Requeue, parse_requeue_signals
+from .coordinator.requeue import parse_requeue_signals, plan_requeue
 from .coordinator.spec import fabric_variables
 from .coordinator.stdin import parse_stdin
 from .lifecycle.deadlines import Limits
 from .lifecycle.layout import Placement
+from .lifecycle.plan import RunPlan
 from .lifecycle.results import RunResult
 from .protocol.messages import OutputOptions
 from .protocol.services import SERVICES
-from .running import RunCall, carry_out
+from .running import RunCall, run_launch
 
 DEFAULT_MAX_REQUEUES = 10
 DEFAULT_READY_TIMEOUT = 1800.0
@@ -58,6 +57,7 @@ def dist_run(
     node_rank: int | None = None,
     master_addr: str | None = None,
     master_port: int | None = None,
+    launch_name: str | None = None,
     spare: int = 0,
     bind: Binding = "none",
     fabric: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
@@ -82,7 +82,7 @@ def dist_run(
     progress: str | None = None,
     exit_timeout: float | None = None,
     start_timeout: float | None = None,
-    node_timeout: float = DEFAULT_NODE_TIMEOUT,
+    node_timeout: float | None = None,
     grace: float | None = None,
     cancel: threading.Event | None = None,
     retries: int | None = None,
@@ -125,6 +125,7 @@ def dist_run(
         node_rank: Which of those nodes this is. The head is 0.
         master_addr: The head's name or address.
         master_port: The port on which the head waits for the others. The default is 29500.
+        launch_name: Those nodes join if they give the same name, whatever their commands are.
         spare: Hold this many nodes back, to replace those that fail.
         bind: Give each rank its own share of the job's cores: ``"gpu"`` for those on its GPU's NUMA
             node, or ``"cores"`` for any.
@@ -156,7 +157,8 @@ def dist_run(
         exit_timeout: End it when ranks still run this long after the first has exited with 0.
         start_timeout: How long the nodes may take to start. The default is 120, or with
             ``nnodes`` 600.
-        node_timeout: How long a node may be silent before it counts as lost.
+        node_timeout: How long a node may be silent before it counts as lost. By default that is
+            left to Slurm; it is 360 under other schedulers, and 60 without one.
         grace: The time from SIGTERM to SIGKILL. The default is 30, but after a signal from the
             scheduler the killing is left to it.
         cancel: Setting this event, from any thread, acts as a SIGTERM for this call alone.
@@ -236,6 +238,8 @@ def dist_run(
         is_framework_given=named is not None,
     )
     report_path = None if report is None else arguments.check_text("report", report)
+    if launch_name is not None:
+        launch_name = arguments.check_text("launch_name", launch_name)
     signals = parse_requeue_signals(requeue_on)
     captured = CapturedOutput() if capture_output else None
 
@@ -247,15 +251,16 @@ def dist_run(
 
             check_secret(context, plan.service, to_run)
         variables = {**fabric_variables(context, fabric), **to_run.variables}
+        requeue = plan_requeue(context, signals, max_requeues)
         call = RunCall(
-            plan=plan.replace(command=to_run.replace(variables=variables)),
+            plan=plan.replace(command=to_run.replace(variables=variables), requeue=requeue),
             placement=Placement(nodes, nproc_per_node, spare),
-            requeue=Requeue(context, signals, max_requeues),
+            launch_name=launch_name,
             report_path=report_path,
             captured=captured,
             is_dry=bool(dry_run),
         )
-        result = carry_out(context, call)
+        result = run_launch(context, call)
     if captured:
         return result.replace(stdout=captured.text(STDOUT), stderr=captured.text(STDERR))
     return result

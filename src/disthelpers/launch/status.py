@@ -9,22 +9,23 @@ from collections.abc import Iterator, Sequence
 
 import disthelpers
 
-from ..errors import Cancelled, DistHelpersError, InputError
+from ..errors import DistHelpersError, InputError
 from ..job.schedulers import environment_in_job
 from ..system import arguments
 from ..system.clock import countdown
 from ..system.log import warn
 from ..system.ranges import compress_ranges
 from ..system.record import Record
-from ..system.signals import signal_name
-from .coordinator.agent_group import AgentGroup
 from .coordinator.context import launch_context
-from .coordinator.options import AgentOptions, Command
-from .coordinator.spec import make_spec
+from .coordinator.driver import Driver
+from .coordinator.options import AgentOptions
+from .coordinator.spec import make_setting, make_spec
 from .diagnosis.evidence import RankState
 from .diagnosis.folding import fold, sorted_hostlist
 from .diagnosis.stacks import fold_stacks, stack_rows
+from .lifecycle.coordinator import Lifecycle
 from .lifecycle.layout import Placement, plan_layout
+from .lifecycle.plan import Command
 from .protocol.messages import Inspected, OutputOptions, Survey
 
 DEFAULT_TIMEOUT = 60.0
@@ -111,15 +112,15 @@ def dist_status(
         layout = plan_layout(context.job, Placement(nproc_per_node=1))
         command = Command((), "/", grace=0)
         spec = make_spec(context, Survey(bool(stacks)), command, layout.nodes, OutputOptions())
-        with AgentGroup(context, spec, layout.hosts) as agents:
-            if agents.start(lambda: seconds_left() / 2, need_all=False):
-                agents.wait_until(lambda: not agents.are_at_work, seconds_left())
-            agents.stop(at_most=max(1, seconds_left()))
-        if number := agents.cancelled_by:
-            raise Cancelled(signal_name(number), number)
-    answers: dict[str, Inspected] = dict(agents.inspected)
+        survey = Lifecycle(
+            make_setting(context, command), layout.hosts, total_timeout=seconds_left()
+        )
+        with Driver(context, survey, lambda: spec) as driver:
+            driver.run()
+        driver.raise_if_cancelled()
+    answers: dict[str, Inspected] = dict(survey.nodes.inspected)
     silent = [host for host in layout.hosts if host not in answers]
-    reasons = fold((host, loss.reason) for host, loss in agents.lost.items() if host in silent)
+    reasons = fold((host, loss.reason) for host, loss in survey.lost.items() if host in silent)
     problems = [f"{hosts}: {reason}" for reason, hosts in reasons.items()]
     if not answers:
         raise DistHelpersError("; ".join(problems) or "no node has answered")

@@ -15,7 +15,7 @@ from ..system import network, settings
 from ..system.record import Record
 from .head import Proposal
 from .locate import search_for_head
-from .meeting import Attendee, host_meeting, join_meeting
+from .meeting import RankReport, host_meeting, join_meeting
 from .wire import Message
 
 TYPE_CHECKING = False
@@ -42,7 +42,7 @@ def agree(
     """Wait for all ranks and return rank 0's answer. All must call this with the same topic."""
     here = job.node_name or ""
 
-    def decide(attendees: Sequence[Attendee]) -> list[Message]:
+    def decide(attendees: Sequence[RankReport]) -> list[Message]:
         nodes = Counter(attendee.node for attendee in attendees)
         node_ranks = {node: index for index, node in enumerate(nodes)}
         proposal = earlier if earlier.head == here else Proposal()
@@ -53,17 +53,17 @@ def agree(
             for it in attendees
         ]
 
-    answer = _meet(job, env, topic, Attendee(here), decide, users_address, earlier)
+    answer = _meet(job, env, topic, RankReport(here), decide, users_address, earlier)
     return Agreement(*(answer[field] for field in Agreement._fields))
 
 
 def exchange(job: Job, env: Mapping[str, str], topic: str, note: object) -> list[Any]:
     """Once the ranks have agreed, return the notes of all, in the order of their ranks."""
 
-    def decide(attendees: Sequence[Attendee]) -> list[Message]:
+    def decide(attendees: Sequence[RankReport]) -> list[Message]:
         return [{"notes": [attendee.note for attendee in attendees]}] * len(attendees)
 
-    own = Attendee(job.node_name or "", note=note)
+    own = RankReport(job.node_name or "", note=note)
     return list(_meet(job, env, topic, own, decide, env["MASTER_ADDR"], Proposal())["notes"])
 
 
@@ -71,8 +71,8 @@ def _meet(
     job: Job,
     env: Mapping[str, str],
     topic: str,
-    own: Attendee,
-    decide: Callable[[Sequence[Attendee]], Sequence[Message]],
+    own: RankReport,
+    decide: Callable[[Sequence[RankReport]], Sequence[Message]],
     known_address: str | None,
     earlier: Proposal,
 ) -> Message:
@@ -98,7 +98,7 @@ def _meet(
     return join_meeting(key, own, job.rank or 0, size, addresses, timeout=timeout)
 
 
-def _proven_address(job: Job, env: Mapping[str, str], attendees: Sequence[Attendee]) -> str:
+def _proven_address(job: Job, env: Mapping[str, str], attendees: Sequence[RankReport]) -> str:
     """Return our own choice, unless the other nodes have all reached us at another address."""
     remote = [attendee for attendee in attendees if attendee.node != attendees[0].node]
     if not remote:

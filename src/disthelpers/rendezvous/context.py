@@ -10,7 +10,7 @@ from ..job.discovery import advice_for
 from ..job.model import own_node
 from ..job.slots import Counts, choose_slots
 from ..system import ownership
-from .frameworks import FRAMEWORKS, Peer, RankContext
+from .frameworks import FRAMEWORKS, RankContext, WorkerNode
 from .head import own_endpoint
 from .scope import Scope
 
@@ -27,7 +27,7 @@ def check_layout(job: Job, name: FrameworkName) -> None:
             f"{name} takes one process on each node, but {job.launcher} started several; "
             f"use dist_run, or {advice_for(job).one_task_per_node}"
         )
-    if FRAMEWORKS[name].needs_peers and not job.launcher and job.num_nodes != 1:
+    if FRAMEWORKS[name].lists_nodes and not job.launcher and job.num_nodes != 1:
         raise InputError(
             f"{name} needs other values on each node, so a script cannot set them for all; "
             f"use dist_run --for {name}, or disthelpers exec --for {name} in each task"
@@ -35,21 +35,23 @@ def check_layout(job: Job, name: FrameworkName) -> None:
 
 
 def find_context(job: Job, env: Mapping[str, str], name: FrameworkName) -> RankContext:
-    """Return the context. If the framework needs its peers, all ranks must make this call."""
+    """Return the context. If the framework lists the nodes, all ranks must make this call."""
     framework, context = FRAMEWORKS[name], RankContext(job, env, _workers(job, env))
-    if not framework.needs_peers:
+    if not framework.lists_nodes:
         return context
     variable = framework.ports_variable
     if variable and Scope.recorded(env, variable) == Scope.current(job, env):
         return context  # The ports of an earlier call may be in use by now, so they must stay.
     endpoint = own_endpoint(job, env)
-    own = Peer(job.node_name or "localhost", context.workers, endpoint.address, endpoint.port)
+    own = WorkerNode(job.node_name or "localhost", context.workers, endpoint.address, endpoint.port)
     if job.num_nodes == 1:
-        return context.replace(peers=[own])
+        return context.replace(worker_nodes=[own])
 
     from .agreement import exchange  # A batch script does without these imports.
 
-    return context.replace(peers=[Peer(**peer) for peer in exchange(job, env, "peers", vars(own))])
+    return context.replace(
+        worker_nodes=[WorkerNode(**node) for node in exchange(job, env, "peers", vars(own))]
+    )
 
 
 def _workers(job: Job, env: Mapping[str, str]) -> int:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_FRAMEWORK: FrameworkName = "torch"
 
 
-class Peer(Record):
+class WorkerNode(Record):
     """One node of a launch, for a framework that has to be told of all."""
 
     node: str
@@ -35,7 +35,7 @@ class RankContext(Record):
     job: Job
     env: Mapping[str, str]  # With MASTER_ADDR and MASTER_PORT.
     workers: int = 1  # How many workers a framework's own launcher is to start on this node.
-    peers: Sequence[Peer] = ()
+    worker_nodes: Sequence[WorkerNode] = ()
 
 
 SaveFile = Callable[[str, str], str]  # Takes a name and a text, and returns the file's path.
@@ -44,8 +44,8 @@ SaveFile = Callable[[str, str], str]  # Takes a name and a text, and returns the
 class Framework(Record):
     variables: Callable[[RankContext], Changes]
     per_node: bool = False  # It takes one process for each node, and not one for each slot.
-    needs_peers: bool = False
-    ports_variable: str | None = None  # The variable that lists each peer's address and port.
+    lists_nodes: bool = False
+    ports_variable: str | None = None  # The variable that lists each node's address and port.
     launchers: Sequence[str] = ()  # How a command line starts that runs its own launcher.
     launcher_options: Callable[[RankContext, SaveFile], list[str]] | None = None
     # For a launcher in a script, which we cannot give those options: what its author must write,
@@ -148,15 +148,15 @@ def _torchrun_defaults(context: RankContext, *, is_wanted: bool) -> Changes:
 
 
 def _tensorflow(context: RankContext) -> Changes:
-    if not context.peers:  # An earlier call has set it for this launch.
+    if not context.worker_nodes:  # An earlier call has set it for this launch.
         return _ranks(context.job) | {"TF_CONFIG": context.env["TF_CONFIG"]}
 
     import json  # Slow to import.
 
-    workers = [host_and_port(peer.address, peer.port) for peer in context.peers]
+    workers = [host_and_port(node.address, node.port) for node in context.worker_nodes]
     task = {"type": "worker", "index": context.job.node_rank or 0}
     config = json.dumps({"cluster": {"worker": workers}, "task": task}, separators=(",", ":"))
-    direct = _without_proxy(context.env, [peer.address for peer in context.peers])
+    direct = _without_proxy(context.env, [node.address for node in context.worker_nodes])
     return _ranks(context.job) | direct | ownership.claim("TF_CONFIG", config, _scope(context))
 
 
@@ -195,7 +195,7 @@ def _accelerate_options(context: RankContext, _save: SaveFile) -> list[str]:
 def _deepspeed_options(context: RankContext, save: SaveFile) -> list[str]:
     from ..hostfile import FORMATS
 
-    hosts = "".join(FORMATS["deepspeed"](peer.node, peer.workers) for peer in context.peers)
+    hosts = "".join(FORMATS["deepspeed"](node.node, node.workers) for node in context.worker_nodes)
     return [
         "--no_ssh",
         f"--hostfile={save('hostfile', hosts)}",
@@ -230,7 +230,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         launchers=("torchrun", "-m torch.distributed.run", "-m torch.distributed.launch"),
     ),
     "tensorflow": Framework(
-        _tensorflow, per_node=True, needs_peers=True, ports_variable="TF_CONFIG"
+        _tensorflow, per_node=True, lists_nodes=True, ports_variable="TF_CONFIG"
     ),
     "jax": Framework(_jax),
     "accelerate": Framework(
@@ -247,7 +247,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
     "deepspeed": Framework(
         _own_launcher,
         per_node=True,
-        needs_peers=True,
+        lists_nodes=True,
         launchers=("deepspeed", "-m deepspeed.launcher.runner"),
         launcher_options=_deepspeed_options,
         options_by_hand=(

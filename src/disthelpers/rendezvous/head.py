@@ -27,11 +27,11 @@ class Proposal(Record):
     port: int | None = None
 
 
-def own_endpoint(job: Job, env: Mapping[str, str], peer: str | None = None) -> Endpoint:
+def own_endpoint(job: Job, env: Mapping[str, str], other_node: str | None = None) -> Endpoint:
     """Return an address of this node that the job's others can reach, and a free port."""
     from ..ports import get_unused_port  # Of a launch's agents, only the head's needs it.
 
-    return Endpoint(address_to_publish(job, env, peer).ip, get_unused_port())
+    return Endpoint(address_to_publish(job, env, other_node).ip, get_unused_port())
 
 
 def planned_endpoint(job: Job, env: Mapping[str, str]) -> Endpoint:
@@ -50,14 +50,14 @@ def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
     from ..system.interpreter import own_command
 
     transport = choose_transport(job, find_scheduler(env), env)
-    peer = [node.name for node in job.nodes[1:2]]
+    other_node = [node.name for node in job.nodes[1:2]]
     words = transport.query_command(str(job.primary))
     purpose = f"{transport.program} to find an address and a free port on {job.primary}"
     remedy = "set MASTER_ADDR and MASTER_PORT yourself, or use `disthelpers exec` in each task"
     timeout = settings.timeout(env, _QUERY_TIMEOUT)
     try:
         done = subprocess.run(
-            transport.command_line(words, own_command("__main__", "_endpoint", *peer)),
+            transport.command_line(words, own_command("__main__", "_endpoint", *other_node)),
             env=transport.starting_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,

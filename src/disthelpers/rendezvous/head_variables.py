@@ -9,6 +9,7 @@ from ..errors import InputError, quoted
 from ..job import Job
 from ..job.discovery import is_scheduler_task
 from ..job.model import with_facts
+from ..job.schedulers import scheduler_named
 from ..job.variables import optional_number
 from ..system import network, ownership
 from ..system.log import warn
@@ -111,14 +112,15 @@ def _check_address(job: Job, address: str) -> None:
     remedy = "unset it to have the head's address found"
     if not re.fullmatch(_ONE_ADDRESS, address, re.ASCII):
         raise InputError(f"MASTER_ADDR={quoted(address)} is not one address or host name; {remedy}")
-    if job.scheduler == "peers":  # Several may share one machine, and all were told this address.
+    kind = scheduler_named(job.scheduler)
+    if kind.is_on_every_node:  # Several may share one machine, and all were told this address.
         return
     if job.num_nodes != 1 and re.fullmatch(_LOOPBACK, address):
         raise InputError(
             f"MASTER_ADDR={address!r} is a loopback address, which the job's other nodes cannot "
             f"reach; {remedy}"
         )
-    if job.scheduler != "local" and job.node_name == job.primary and not job.rank:
+    if not kind.is_one_machine and job.node_name == job.primary and not job.rank:
         own = {local.ip for local in network.local_addresses()}
         if not any(ip in own or network.is_loopback(ip) for ip in network.resolve(address)):
             warn(f"keeping MASTER_ADDR={address!r}, which is no address of the head, {job.primary}")

@@ -29,7 +29,7 @@ _MAX_ANSWER = 16 * 2**20
 _NOTICE_AFTER = 30
 
 
-class Attendee(Record):
+class RankReport(Record):
     """One rank, as it reports to rank 0."""
 
     node: str
@@ -45,9 +45,9 @@ def meeting_ports(key: str) -> list[int]:
 
 def host_meeting(
     key: str,
-    own: Attendee,
+    own: RankReport,
     size: int,
-    decide: Callable[[Sequence[Attendee]], Sequence[Message]],
+    decide: Callable[[Sequence[RankReport]], Sequence[Message]],
     *,
     local_only: bool,
     timeout: float,
@@ -87,7 +87,7 @@ def host_meeting(
 
 def join_meeting(
     key: str,
-    own: Attendee,
+    own: RankReport,
     rank: int,
     size: int,
     search: Iterator[Sequence[str]],
@@ -183,14 +183,14 @@ class _Listener:
         self._callers = Connections()
         self._callers.selector.register(self._listener, selectors.EVENT_READ)
 
-    def arrivals(self, wait: float) -> Iterator[tuple[int, Attendee, socket.socket]]:
+    def arrivals(self, wait: float) -> Iterator[tuple[int, RankReport, socket.socket]]:
         """Wait at most that long, and yield each rank that has reported, with its connection."""
         for connection, _, message in self._callers.messages(wait):
             rank, node = message.get("rank"), message.get("node")
             is_ours = message.get("meeting") == self._key and isinstance(node, str)
             if is_ours and isinstance(rank, int) and 0 < rank < self._size:
                 reached = connection.getsockname()[0].removeprefix("::ffff:")
-                yield rank, Attendee(str(node), reached, message.get("note")), connection
+                yield rank, RankReport(str(node), reached, message.get("note")), connection
             else:
                 connection.close()
         with suppress(OSError):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ..job import Job, discover, known_nodes
 from ..job.discovery import check_is_no_task, warn_if_not_exported
-from ..job.schedulers import find_scheduler
+from ..job.schedulers import find_scheduler, scheduler_named
 from ..ports import get_unused_port
 from ..system import network, ownership
 from ..system.log import warn
@@ -77,7 +77,9 @@ def _choose(job: Job, env: Mapping[str, str]) -> tuple[str, str, int]:
         agreed = agree(job, env, "node-info", None, Proposal())
         head, address, port = agreed.head, agreed.address, agreed.port
     elif (
-        job.node_name == head and job.scheduler != "peers" and (addresses := network.resolve(head))
+        job.node_name == head
+        and not scheduler_named(job.scheduler).is_on_every_node
+        and (addresses := network.resolve(head))
     ):
         is_misleading = len(job.nodes) > 1 and network.is_loopback(addresses[0])
         if is_misleading and "GLOO_SOCKET_IFNAME" not in env:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from ..errors import InputError, quoted
 from ..system import arguments
@@ -40,14 +40,26 @@ class RetryPolicy(Record):
         if self.tries > 1:
             require("tenacity")  # Now, and not when hours of work have failed.
 
-    @property
-    def longest_pause(self) -> float:
-        growth = math.exp(min(math.log(self.backoff) * (self.tries - 1), 30))
-        longest = math.inf if self.max_wait is None else self.max_wait
-        return min(self.wait * growth, longest) + self.jitter
-
     def is_worth_a_retry(self, status: int) -> bool:
         return status != 0 and (self.retry_on is None or status in self.retry_on)
+
+    def pauses(self) -> Iterator[float]:
+        """Yield the pause before each retry."""
+        import tenacity  # Slow to import, and most commands succeed at once.
+
+        longest = math.inf if self.max_wait is None else self.max_wait
+        backoff = tenacity.wait_exponential(self.wait, max=longest, exp_base=self.backoff)
+        state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+        for number in range(1, self.tries):
+            state.attempt_number = number
+            # Not tenacity's jitter: ranks that share a random.seed would all wait equally long.
+            jitter = self.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
+            yield (backoff(state) if self.wait else 0) + jitter
+
+    def describe(self, what_failed: str, status: int, number: int, pause: float | None) -> str:
+        """Return the message after a failed try. Without a ``pause``, no other follows."""
+        then = "giving up" if pause is None else f"retrying in {pause:.3g} s"
+        return f"{what_failed} with status {status} (try {number} of {self.tries}); {then}"
 
     def run(
         self,
@@ -60,37 +72,15 @@ class RetryPolicy(Record):
 
         ``what_failed`` starts the message after a failure, and ``is_final`` can forbid a retry.
         """
-
-        def should_retry(_: object = None) -> bool:
-            return self.is_worth_a_retry(status) and inbox.stop_signal is None and not is_final()
-
-        number, status = 1, attempt(1)
-        if self.tries == 1 or not should_retry():
-            return status
-
-        import tenacity  # Slow to import, and most commands succeed at once.
-
-        longest = math.inf if self.max_wait is None else self.max_wait
-        backoff = tenacity.wait_exponential(self.wait, max=longest, exp_base=self.backoff)
-
-        def pause(seconds: float) -> None:
-            # Not tenacity's jitter: ranks that share a random.seed would all wait equally long.
-            seconds += self.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
-            report(f"{failure()}; retrying in {seconds:.3g} s")
-            inbox.sleep(max(seconds, _SIGNAL_LAG) if status - 128 in STOP_SIGNALS else seconds)
-
-        def failure() -> str:
-            return f"{what_failed()} with status {status} (try {number} of {self.tries})"
-
-        for step in tenacity.Retrying(
-            stop=tenacity.stop_after_attempt(self.tries),
-            wait=backoff if self.wait else tenacity.wait_none(),
-            retry=should_retry,
-            sleep=pause,
-            retry_error_callback=lambda _: report(f"{failure()}; giving up"),
-        ):
-            number = step.retry_state.attempt_number
-            if number > 1:  # The first try was made above.
-                status = 128 + inbox.stop_signal if inbox.stop_signal else attempt(number)
-            step.retry_state.set_result(status)
+        number, status, pauses = 1, attempt(1), self.pauses()
+        while self.tries > 1 and self.is_worth_a_retry(status):
+            if inbox.stop_signal or is_final():
+                break
+            pause = next(pauses, None)
+            report(self.describe(what_failed(), status, number, pause))
+            if pause is None:
+                break
+            inbox.sleep(max(pause, _SIGNAL_LAG) if status - 128 in STOP_SIGNALS else pause)
+            number += 1
+            status = 128 + inbox.stop_signal if inbox.stop_signal else attempt(number)
         return status

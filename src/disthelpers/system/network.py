@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _socket as socket  # All that we need of `socket`, which is ten times slower to import.
+import socket
 from collections.abc import Sequence
 
 import netifaces

@@ -41,6 +41,8 @@ class ProcessTree:
         share our terminal. Then `signal_trees` cannot send it stop signals.
         """
         self.tag = tag or os.urandom(8).hex()
+        # Whether `pid` is still ours. Once a command and its group are gone, a stranger may get it.
+        self.has_id = True
         self.returncode: int | None = None  # As in `subprocess`. Whoever reaps the command sets it.
         env = {**env, TREE_VARIABLE: f"{env.get(TREE_VARIABLE, '')}:{self.tag}".lstrip(":")}
         check_sizes(command, env)
@@ -72,7 +74,7 @@ def signal_trees(trees: Iterable[ProcessTree], number: int) -> None:
     If the command has no handler for it, as torchrun and shells have none, its workers get it.
     """
     if number in STOP_SIGNALS or number == signal.SIGCONT:
-        signal_processes([-tree.pid for tree in trees], number)
+        signal_processes([-pid for pid in _leaders(trees)], number)
     else:
         roots = [tree.pid for tree in trees if tree.status is None]
         signal_processes(_handlers(roots, number, ProcessTable(_bystanders())), number)
@@ -83,7 +85,7 @@ def ask_to_stop(trees: Sequence[ProcessTree], number: int, *, is_sent: bool = Fa
 
     Only SIGTERM also goes to processes that have left their command's group.
     """
-    table, leaders = ProcessTable(_bystanders()), {tree.pid for tree in trees}
+    table, leaders = ProcessTable(_bystanders()), _leaders(trees)
     members = _members(table, leaders, {tree.tag for tree in trees if number == signal.SIGTERM})
     targets = _stop_targets(members, number, table)
     handlers = [pid for pid in targets if procfs.handles_signal(pid, number)]
@@ -97,6 +99,19 @@ def ask_to_stop(trees: Sequence[ProcessTree], number: int, *, is_sent: bool = Fa
         signal_processes([*(-group for group in groups), *others], number)
     signal_processes(members, signal.SIGCONT)
     return handlers
+
+
+def hold_trees(trees: Sequence[ProcessTree], is_held: bool) -> None:
+    """Stop every process of the trees with SIGSTOP, or let them go on."""
+    number, leaders = signal.SIGSTOP if is_held else signal.SIGCONT, _leaders(trees)
+    signal_processes([-pid for pid in leaders], number)  # This takes no search, so it comes first.
+    if trees:
+        tags = {tree.tag for tree in trees}
+        signal_processes(_members(ProcessTable(_bystanders()), leaders, tags), number)
+
+
+def _leaders(trees: Iterable[ProcessTree]) -> set[int]:
+    return {tree.pid for tree in trees if tree.has_id}
 
 
 def tagged_targets(tag: str, number: int, parents: Collection[int] = ()) -> list[int]:
@@ -131,7 +146,7 @@ def stop_trees(
     is done by calling ``pause``.
     """
     if trees:
-        leaders = {tree.pid for tree in trees}
+        leaders = _leaders(trees)
         tags = {tree.tag for tree in trees}
         terminated_groups = leaders if has_had_term else set()
         _stop(leaders, tags, _bystanders(), terminated_groups, grace_left, pause)
@@ -155,23 +170,32 @@ def _stop(
     members = _members(table, leaders, tags)
     # A parent whose child died first could exit before its own handler ran.
     parents_first = table.with_descendants(_roots(members, table))
-    for pid in (pid for pid in parents_first if pid in members):
+    has_grace = grace_left() > 0  # Without any, a process that is stopped must not run again.
+    for pid in (pid for pid in parents_first if pid in members and has_grace):
         with suppress(ProcessLookupError, PermissionError):
-            if os.getpgid(pid) not in terminated_groups and grace_left() > 0:
+            if os.getpgid(pid) not in terminated_groups:
                 os.kill(pid, signal.SIGTERM)
             os.kill(pid, signal.SIGCONT)
+
+    def look_again() -> set[int]:
+        nonlocal leaders, table
+        # The id of a group that has died out is free for a stranger.
+        in_use = {id for pid in members for id in (table.ids[pid].group, table.ids[pid].session)}
+        leaders, table = in_use.intersection(leaders), ProcessTable(bystanders)
+        return _members(table, leaders, tags, members)
+
     seconds = 0.002
     while members and grace_left() > 0:
         pause(seconds)
         seconds = min(2 * seconds, 0.1)
-        members = _members(ProcessTable(bystanders), leaders, tags, members)
+        members = look_again()
     if members:
         warn(f"killing {len(members)} process(es) on {os.uname().nodename} that outlived SIGTERM")
     seconds_left = countdown(_KILL_SECONDS)
     while members and seconds_left() > 0:
         signal_processes(members, signal.SIGKILL)
         pause(0.01)
-        members = _members(ProcessTable(bystanders), leaders, tags, members)
+        members = look_again()
     if members:
         warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
 

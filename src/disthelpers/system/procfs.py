@@ -55,6 +55,13 @@ def process_ids(pid: int) -> ProcessIds | None:
     return ProcessIds(*map(int, fields[1:4]))
 
 
+def switches(pid: int) -> str:
+    """Return a text that changes whenever the main thread runs. It is empty unless that sleeps."""
+    lines = read(pid, "status").splitlines()
+    is_asleep = any(line.startswith("State:\tS") for line in lines)
+    return " ".join(line for line in lines if "ctxt_switches" in line) if is_asleep else ""
+
+
 def handles_signal(pid: int, number: int) -> bool:
     """Say whether the process catches the signal, or blocks it to wait for it."""
     return _is_in_mask(pid, number, ("SigCgt", "SigBlk"))

@@ -74,7 +74,6 @@ class SignalInbox:
         self.is_from_caller = False  # It stands for the caller's `cancel`, and is no real signal.
         self.has_second_ctrl_c = False  # Only real signals count, and no echo.
         self.received: set[int] = set()
-        self.urgent: Collection[int] = ()  # Like a stop signal, these end a `sleep`.
         self._unread: deque[int] = deque()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -111,9 +110,9 @@ class SignalInbox:
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def sleep(self, seconds: float) -> None:
-        """Sleep, but not beyond a stop signal or an urgent one."""
-        end, wakers = time.monotonic() + seconds, {*STOP_SIGNALS, *self.urgent}
-        while self.received.isdisjoint(wakers) and (left := end - time.monotonic()) > 0:
+        """Sleep, but not beyond a stop signal."""
+        end = time.monotonic() + seconds
+        while self.stop_signal is None and (left := end - time.monotonic()) > 0:
             self.wait(left)
 
     def close(self) -> None:

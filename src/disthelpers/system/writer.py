@@ -35,7 +35,7 @@ class BackgroundWriter:
         self._queue: deque[tuple[Callable[[], object], int]] = deque()  # Each with its size.
         self._size = self._dropped = 0
         self._last_progress = 0.0
-        self._is_closed = False
+        self._is_closed = self._is_awaited = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
@@ -51,22 +51,30 @@ class BackgroundWriter:
     def write(self, descriptor: int, data: bytes) -> None:
         self.call(partial(self._write, descriptor, data), len(data))
 
-    def call(self, function: Callable[[], object], size: int = 0) -> None:
-        """Call a function that may block, such as a logger, after all earlier writes."""
+    def call(self, function: Callable[[], object], size: int = 0) -> bool:
+        """Call a function that may block after all earlier writes. Say whether that will happen."""
         with self._changed:
             if self._is_closed:
-                return
+                return False
             if not self._queue:
                 self._last_progress = time.monotonic()
             self._queue.append((function, size))
             self._size += size
             self._changed.notify_all()
             self._thread = self._thread or start_thread(self._work)
+        return True
 
     def drain(self, seconds: float) -> bool:
         """Wait at most that long, and say whether everything is written."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._queue or self._is_closed, seconds)
+
+    def wake_when_empty(self) -> None:
+        """Have ``wake`` called once everything is written."""
+        with self._changed:
+            self._is_awaited = bool(self._queue) and not self._is_closed
+            if not self._is_awaited:
+                self._wake()
 
     def close(self) -> None:
         """Give up whatever is not written yet, and all that follows."""
@@ -95,7 +103,8 @@ class BackgroundWriter:
             self._size -= size
             self._last_progress = time.monotonic()
             self._changed.notify_all()
-            if was_full and not self.is_full:
+            if (was_full and not self.is_full) or (self._is_awaited and not self._queue):
+                self._is_awaited &= bool(self._queue)
                 self._wake()
         return True
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 from ...errors import DistHelpersError, InputError, quoted
 from ...system import settings
 from ..variables import Environment
-from .base import QUERY_TIMEOUT, Advice, Scheduler, Standing, TaskLayout
+from .base import QUERY_TIMEOUT, Advice, JobState, Scheduler, TaskLayout
 
 __all__ = [
     "QUERY_TIMEOUT",
     "SCHEDULERS",
     "Advice",
+    "JobState",
     "Scheduler",
-    "Standing",
     "TaskLayout",
     "environment_in_job",
     "find_scheduler",

@@ -42,7 +42,7 @@ class TaskLayout(Record):
     most: int  # The largest of those counts.
 
 
-class Standing(Record):
+class JobState(Record):
     """What the scheduler says of a job at one moment."""
 
     seconds_left: float  # Until its time limit, or the end of a preemption's grace time.
@@ -63,6 +63,9 @@ class Scheduler:
     name: SchedulerName
     transports: tuple[str, ...]  # The entries of TRANSPORTS that reach its nodes, the best first.
     is_on_every_node = False  # Whatever calls us here is called on all the job's nodes.
+    is_one_machine = False  # The job is this machine, and there is no other node.
+    has_queue = True  # It runs jobs, and notices nodes that fail. A list of hosts does neither.
+    reports_cancels = False  # It can be asked whether a job is being ended.
     launcher: LauncherName | None = None  # Its own program for starting tasks.
     advice = Advice()
     variable_prefixes: tuple[str, ...] = ()  # Of the variables that describe its jobs.
@@ -127,7 +130,7 @@ class Scheduler:
         """Return the seconds between SIGTERM and SIGKILL when the scheduler ends the job."""
         return None
 
-    def standing(self, timeout: float) -> Standing | None:
+    def query_job_state(self, timeout: float) -> JobState | None:
         """Ask how much time the job has left. Return None if there is no answer."""
         return None
 

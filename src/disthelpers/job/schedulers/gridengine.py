@@ -13,7 +13,7 @@ from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, optional_number
 from . import restarts
-from .base import Advice, Standing
+from .base import Advice, JobState
 from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
 
 _SECONDS_TO_REQUEUE = 60
@@ -75,8 +75,8 @@ class GridEngine(ListedScheduler):
                 return len(granted.split()), name
         return super().own_gpus()
 
-    def standing(self, timeout: float) -> Standing:
-        return Standing(float("inf"), ends_soon=True)  # Only `qsub -notify` sends a warning.
+    def query_job_state(self, timeout: float) -> JobState:
+        return JobState(float("inf"), ends_soon=True)  # Only `qsub -notify` sends a warning.
 
     def restart_count(self) -> int:
         is_restarted = self.env.get("RESTARTED", "0") != "0"

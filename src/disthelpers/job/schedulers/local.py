@@ -12,6 +12,7 @@ from .base import Scheduler
 class Local(Scheduler):
     name = "local"
     transports = ("local",)
+    is_one_machine, has_queue = True, False
 
     @staticmethod
     def detect(env: Environment) -> bool:

@@ -8,7 +8,7 @@ from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, bad_variable, first_set
 from . import restarts
-from .base import Advice, Standing
+from .base import Advice, JobState
 from .listed import ListedScheduler, Listing, add_up, checked_id
 
 _SECONDS_TO_REQUEUE = 60
@@ -60,8 +60,8 @@ class Lsf(ListedScheduler):
             del cpus[first]
         return Listing(list(cpus), name, first if first in cpus else None, list(cpus.values()))
 
-    def standing(self, timeout: float) -> Standing:
-        return Standing(float("inf"), ends_soon=True)  # Only `bsub -wa` sends a warning.
+    def query_job_state(self, timeout: float) -> JobState:
+        return JobState(float("inf"), ends_soon=True)  # Only `bsub -wa` sends a warning.
 
     def restart_count(self) -> int:
         is_restarted = self.env.get("LSB_RESTART") == "Y"

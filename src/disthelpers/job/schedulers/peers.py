@@ -14,7 +14,7 @@ from ..model import Job, Node, with_facts, with_nodes
 from ..slots import MAX_SLOTS, Counts, choose_slots
 from ..variables import Environment
 from .base import Advice, Scheduler
-from .platforms import Fact, Place, find_place, is_one_of_several
+from .platforms import Fact, PlatformVariables, find_place, is_one_of_several
 
 _DEFAULT_PORT = 29500
 _MAX_NODES = 100_000
@@ -24,7 +24,7 @@ _ONE_ADDRESS = r"[\w:][\w.:%-]{0,254}"
 class Peers(Scheduler):
     name = "peers"
     transports = ("peers",)
-    is_on_every_node = True
+    is_on_every_node, has_queue = True, False
     advice = Advice(
         unknown_nodes=(
             "this is one of several nodes, and nothing lists the others; only a launch gets to "
@@ -38,7 +38,7 @@ class Peers(Scheduler):
         return is_one_of_several(env)
 
     @cached_property
-    def place(self) -> Place:
+    def place(self) -> PlatformVariables:
         return find_place(self.env)
 
     def identify(self) -> Job:

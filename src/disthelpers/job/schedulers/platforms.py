@@ -21,7 +21,7 @@ class Fact(Record):
         return self.text, self.source
 
 
-class Place(Record):
+class PlatformVariables(Record):
     """What a node is told of the job. Nothing here is checked yet."""
 
     nodes: Fact | None = None
@@ -33,10 +33,15 @@ class Place(Record):
     job_id: Fact | None = None
 
 
-def find_place(env: Environment) -> Place:
+def find_place(env: Environment) -> PlatformVariables:
     """Take each fact from the first that tells it: our own options, a platform, or a convention."""
     places = [vars(read_place(env)) for read_place in _READERS]
-    return Place(*(next(filter(None, (it[name] for it in places)), None) for name in Place._fields))
+    return PlatformVariables(
+        *(
+            next(filter(None, (it[name] for it in places)), None)
+            for name in PlatformVariables._fields
+        )
+    )
 
 
 def is_one_of_several(env: Environment) -> bool:
@@ -57,15 +62,15 @@ def _fact(env: Environment, name: str) -> Fact | None:
     return Fact(text.strip(), name) if text else None
 
 
-def _options(env: Environment) -> Place:
+def _options(env: Environment) -> PlatformVariables:
     names = ("`nnodes`", "`node_rank`", "`master_addr`", "`master_port`")
     given = zip(env.get(settings.PEERS, "").split(","), names)
-    return Place(*(Fact(text, name) if text else None for text, name in given))
+    return PlatformVariables(*(Fact(text, name) if text else None for text, name in given))
 
 
-def _skypilot(env: Environment) -> Place:
+def _skypilot(env: Environment) -> PlatformVariables:
     hosts = _fact(env, "SKYPILOT_NODE_IPS")
-    return Place(
+    return PlatformVariables(
         nodes=_fact(env, "SKYPILOT_NUM_NODES"),
         rank=_fact(env, "SKYPILOT_NODE_RANK"),
         address=hosts and hosts.replace(text="".join(hosts.text.split()[:1])),
@@ -74,15 +79,15 @@ def _skypilot(env: Environment) -> Place:
     )
 
 
-def _sagemaker(env: Environment) -> Place:
+def _sagemaker(env: Environment) -> PlatformVariables:
     listed, own, source = env.get("SM_HOSTS", ""), env.get("SM_CURRENT_HOST"), "SM_HOSTS"
     if not listed and "TRAINING_JOB_NAME" in env:  # An image without SageMaker's toolkit.
         text, source = read(_SAGEMAKERS_FILE), _SAGEMAKERS_FILE
         listed = "".join(re.findall(r'"hosts"\s*:\s*(\[.*?\])', text, re.DOTALL)[:1])
         own = "".join(re.findall(r'"current_host"\s*:\s*"(.*?)"', text))
     if not (hosts := re.findall(r'"(.*?)"', listed)):
-        return Place()
-    return Place(
+        return PlatformVariables()
+    return PlatformVariables(
         nodes=Fact(str(len(hosts)), source),
         rank=Fact(str(hosts.index(own) if own in hosts else own), "SM_CURRENT_HOST"),
         address=Fact(hosts[0], source),
@@ -91,30 +96,32 @@ def _sagemaker(env: Environment) -> Place:
     )
 
 
-def _aws_batch(env: Environment) -> Place:
+def _aws_batch(env: Environment) -> PlatformVariables:
     nodes, index, main = (
         _fact(env, f"AWS_BATCH_JOB_{name}")
         for name in ("NUM_NODES", "NODE_INDEX", "MAIN_NODE_INDEX")
     )
     if not (nodes and index and main):
-        return Place()
+        return PlatformVariables()
     swapped = {"0": main.text, main.text: "0"}  # The main node is the head, whatever its index.
-    return Place(
+    return PlatformVariables(
         nodes=nodes,
         rank=index.replace(text=swapped.get(index.text, index.text)),
         address=_fact(env, "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"),
     )
 
 
-def _kubeflow(env: Environment) -> Place:
+def _kubeflow(env: Environment) -> PlatformVariables:
     names = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "NPROC_PER_NODE")
-    return Place(*(_fact(env, f"PET_{name}") for name in names))
+    return PlatformVariables(*(_fact(env, f"PET_{name}") for name in names))
 
 
-def _convention(env: Environment) -> Place:
+def _convention(env: Environment) -> PlatformVariables:
     """Read the names that scripts use. An indexed Job or a JobSet gives only the rank."""
     rank = _fact(env, "NODE_RANK") or _fact(env, "JOB_COMPLETION_INDEX")
-    return Place(_fact(env, "NNODES"), rank, _fact(env, "MASTER_ADDR"), _fact(env, "MASTER_PORT"))
+    return PlatformVariables(
+        _fact(env, "NNODES"), rank, _fact(env, "MASTER_ADDR"), _fact(env, "MASTER_PORT")
+    )
 
 
 _READERS = (_options, _skypilot, _sagemaker, _aws_batch, _kubeflow, _convention)

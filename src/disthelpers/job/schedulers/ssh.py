@@ -20,6 +20,7 @@ _MAX_COUNT = 1024
 class Ssh(ListedScheduler):
     name = "ssh"
     transports = ("ssh",)
+    has_queue = False
     advice = Advice(
         exclude="leave {hosts} out of your hosts",
         unknown_slots="only a launch asks the hosts; list them as HOST:SLOTS",

@@ -12,7 +12,15 @@ from ...errors import DistHelpersError, InputError, quoted
 from ...system import settings
 from .. import Job
 from ..schedulers import Scheduler
-from .base import HostsFailed, OverMemory, RemoteCommand, SchedulerAway, StepCancelled, Transport
+from .base import (
+    HostsFailed,
+    OverMemory,
+    RemoteCommand,
+    SchedulerAway,
+    StepAborted,
+    StepCancelled,
+    Transport,
+)
 from .srun_arguments import check_arguments
 
 __all__ = [
@@ -21,6 +29,7 @@ __all__ = [
     "OverMemory",
     "RemoteCommand",
     "SchedulerAway",
+    "StepAborted",
     "StepCancelled",
     "Transport",
     "choose_transport",

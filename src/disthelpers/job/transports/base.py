@@ -42,8 +42,16 @@ class OverMemory(Record):
 class SchedulerAway(Record):
     """The transport's program says that it cannot reach the scheduler, which may come back."""
 
+    line: str
 
-Meaning = Union[HostsFailed, StepCancelled, SchedulerAway, OverMemory]
+
+class StepAborted(Record):
+    """The transport's program says that it ends the step, having lost a connection to a node."""
+
+    reason: str
+
+
+Meaning = Union[HostsFailed, StepCancelled, StepAborted, SchedulerAway, OverMemory]
 
 
 class Transport:
@@ -58,6 +66,7 @@ class Transport:
     may_be_signalled = True  # Otherwise its commands are left to end by themselves.
     runs_epilogs = False  # If it does, its commands still have work to do after the agents' exit.
     sends_commands = True  # Otherwise each node has the command, and is only told when to run it.
+    reports_lost_nodes = False  # Then a node that is silent need not be taken for dead.
     start_timeout = 120.0  # The default.
 
     def __init__(

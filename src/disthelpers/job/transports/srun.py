@@ -15,6 +15,7 @@ from .base import (
     OverMemory,
     RemoteCommand,
     SchedulerAway,
+    StepAborted,
     StepCancelled,
     Transport,
 )
@@ -62,6 +63,7 @@ _LOSSES = {
     r"launch for \S+ failed on node (?P<hosts>\S+): (?P<how>.+)": "srun cannot launch ({how})",
 }
 _CANCELLED = r"\*\*\* STEP \S+ ON \S+ CANCELLED AT (?!.*DUE TO (NODE|TASK) FAILURE)"
+_LINK_LOST = r"error: .*aborting, io error with slurmstepd"
 _OVER_MEMORY = r"exceeded memory limit \(\d+ > (\d+)\), being killed|Exceeded job memory limit"
 _ABOUT_OUR_OPTIONS = ("lacks support for cpu binding", "Ignoring --gpus-per-socket")
 
@@ -74,7 +76,7 @@ class Srun(Transport):
 
     program = "srun"
     has_pipes = False
-    runs_epilogs = True
+    runs_epilogs = reports_lost_nodes = True
     scheduler: Slurm
 
     def commands(self, hosts: Sequence[str], name: str) -> list[RemoteCommand]:
@@ -122,7 +124,9 @@ class Srun(Transport):
 
     def interpret(self, line: str) -> Meaning | None:
         if re.search(scontrol.CONTROLLER_IS_AWAY, line):
-            return SchedulerAway()
+            return SchedulerAway(line)
+        if re.search(_LINK_LOST, line):
+            return StepAborted("srun lost its connection to a node, and ended the step")
         if re.search(_CANCELLED, line):
             return StepCancelled(is_time_limit="DUE TO TIME LIMIT" in line)
         if over := re.search(_OVER_MEMORY, line):

@@ -68,6 +68,19 @@ def _spawn(
     )
 
 
+def _keep_group(group: int) -> bool:
+    """Say whether a group has outlived its leader, and if so, keep its id from a stranger.
+
+    A member that we never reap holds the id for as long as we live.
+    """
+    try:
+        os.killpg(group, 0)
+        os.posix_spawn("/bin/sh", ["sh", "-c", ":"], {}, setpgroup=group)
+    except OSError:
+        return False
+    return True
+
+
 class Child:
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], options: ChildOptions, tag: str
@@ -134,6 +147,7 @@ class Child:
             seconds, cpu_seconds = time.monotonic() - self._began, used.ru_utime + used.ru_stime
             self.usage = Usage(round(seconds, 3), round(cpu_seconds, 3), 1024 * used.ru_maxrss)
             self.tree.returncode = os.waitstatus_to_exitcode(status)
+            self.tree.has_id = _keep_group(pid)
         return self.has_exited
 
     @property

@@ -35,12 +35,12 @@ _CALLS_PER_SECOND = 500  # That the head can answer.
 def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
     """Gather this node's facts, call its neighbours, and answer their calls until stopped."""
     node = describe_node(spec, agent.host)
-    facts = interface_facts(node.job, node.env, node.peer)
+    facts = interface_facts(node.job, node.env, node.other_node)
     users_address = ownership.users_value(node.env, "MASTER_ADDR")
     if node.job.node_rank == 0 and users_address:  # The ranks would call the head there.
         facts = facts.replace(address=users_address, has_users_address=True)
     endpoint = None
-    if facts.own_address and node.peer:
+    if facts.own_address and node.other_node:
         endpoint = Endpoint(facts.address, probe.answer_calls(spec.id, agent.host))
     agent.send(Ready(endpoint))
 

@@ -57,11 +57,11 @@ class Facts(Record):
     failed_commands: Sequence[str] = ()
 
 
-def interface_facts(job: Job, env: Mapping[str, str], peer: str | None) -> Facts:
+def interface_facts(job: Job, env: Mapping[str, str], other_node: str | None) -> Facts:
     """Return the facts about the interface that leads to the other nodes."""
     down = sorted(network.down_interfaces(network.local_addresses()))
     try:
-        address = address_to_publish(job, env, peer)
+        address = address_to_publish(job, env, other_node)
     except DistHelpersError as error:
         # Without this node's name, the same problem on several nodes folds into one finding.
         problem = str(error).replace(f" on {os.uname().nodename};", ";")

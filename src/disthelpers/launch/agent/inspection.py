@@ -20,17 +20,15 @@ from ...system.processes import TREE_VARIABLE
 from ...system.signals import start_thread
 from ..diagnosis.clues import ClueFinder
 from ..diagnosis.evidence import RankState
-from ..protocol.messages import INSPECTION_SECONDS, Inspect, Inspected, LaunchSpec, RunRanks
+from ..protocol import timing
+from ..protocol.link import CoordinatorLink
+from ..protocol.messages import Inspect, Inspected, LaunchSpec, RunRanks
 from . import py_spy
 from .ancestor import Ancestor, find_py_spy
 from .child import Child, Lines
-from .link import CoordinatorLink
 from .rank_processes import RankProcess, find_ranks
 
 PassOn = Callable[[Child, Lines], None]
-
-_WATCH_SECONDS = 0.4
-_DUMP_SECONDS = 2
 
 
 def look_at(
@@ -42,10 +40,10 @@ def look_at(
     recordings = dict.fromkeys(pythons, py_spy.Recording(problem=missing))
     activities: dict[int, activity.Activity] = {}
     pids = [rank.pid for rank in ranks]
-    watcher = start_thread(lambda: activities.update(activity.watch(pids, _WATCH_SECONDS)))
+    watcher = start_thread(lambda: activities.update(activity.watch(pids, timing.MOMENT)))
     if pythons and (program := find_py_spy()):
         try:
-            recordings = py_spy.record(program, pythons, INSPECTION_SECONDS - 2, ancestor)
+            recordings = py_spy.record(program, pythons, timing.INSPECTION - 2, ancestor)
         except OSError as error:
             problem = f"cannot run {program}: {error.strerror}"
             recordings = dict.fromkeys(pythons, py_spy.Recording(problem=problem))
@@ -105,7 +103,7 @@ class Inspector:
     def finish(self) -> None:
         """Wait for an answer that is under way, since our last message must come after it."""
         for thread in self._threads[-1:]:
-            thread.join(INSPECTION_SECONDS)
+            thread.join(timing.INSPECTION)
 
     def abort_for_stacks(
         self, children: Sequence[Child], pass_on: PassOn, *, spare_savers: bool
@@ -114,7 +112,7 @@ class Inspector:
 
         With ``spare_savers``, those that survive SIGTERM are left to save their work first.
         """
-        seconds_left, dumped = countdown(INSPECTION_SECONDS), []
+        seconds_left, dumped = countdown(timing.INSPECTION), []
         for state in list(self._to_abort):
             if spare_savers and procfs.survives_signal(state.pid, signal.SIGTERM):
                 continue
@@ -123,7 +121,7 @@ class Inspector:
             launchers = (child for child in children if child.is_launcher)
             child = next(launchers, None) or next(ranks, None)
             if child and (
-                stack := _abort(state.pid, child, pass_on, min(_DUMP_SECONDS, seconds_left()))
+                stack := _abort(state.pid, child, pass_on, min(timing.NEWS, seconds_left()))
             ):
                 dumped.append(
                     state.replace(stack=stack, source_line=_source_line(state.pid, stack))

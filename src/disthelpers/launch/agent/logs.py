@@ -1,4 +1,4 @@
-"""The files of ``--log-dir``. Trouble with them is a warning, and never holds ranks for long."""
+"""The files of ``--log-dir``. Ranks wait for a file system that is slow, as for any reader."""
 
 from __future__ import annotations
 
@@ -7,25 +7,21 @@ import os
 from collections.abc import Callable
 
 from ...errors import DistHelpersError
-from ...system.clock import countdown
 from ...system.log import warn
 from ...system.writer import BackgroundWriter
-
-_PIPE_SECONDS = 5  # A named pipe that takes nothing for this long is given up.
-_BLOCKED_SECONDS = 10  # While the file system takes nothing for longer, what does not fit is lost.
-_FINAL_SECONDS = 20
+from ..protocol import timing
 
 
 class LogFiles:
     def __init__(self, host: str, wake: Callable[[], None]) -> None:
         self._host = host
-        self._writer = BackgroundWriter(wake, _PIPE_SECONDS)
+        self._writer = BackgroundWriter(wake, timing.ANSWER)  # A named pipe is given up then.
         self._has_warned = False
 
     @property
     def is_behind(self) -> bool:
         """Whether the ranks should wait until more of their output is written."""
-        return self._writer.is_full and self._writer.seconds_blocked < _BLOCKED_SECONDS
+        return self._writer.is_full
 
     def open(self, path: str) -> int | None:
         """Open a log for appending, since the coordinator may have made it."""
@@ -40,21 +36,18 @@ class LogFiles:
         return None
 
     def write(self, descriptor: int, data: bytes) -> None:
-        if self._writer.is_full and not self.is_behind:
-            self._warn("the file system does not answer")
-        else:
-            self._writer.write(descriptor, data)
+        self._writer.write(descriptor, data)
 
     def check(self) -> None:
         """Warn if a write has failed."""
         for error in (self._writer.errors | self._writer.overflows).values():
             self._warn(str(error.strerror))
 
-    def finish(self) -> None:
-        """Wait for the rest to be written, while there is hope."""
-        seconds_left = countdown(_FINAL_SECONDS)
-        while not self._writer.drain(1):
-            if seconds_left() <= 0 or self._writer.seconds_blocked >= _BLOCKED_SECONDS:
+    def finish(self, wait: Callable[[], bool]) -> None:
+        """Call ``wait`` until the rest is written, or until it says that there is no time left."""
+        self._writer.wake_when_empty()
+        while not self._writer.drain(0):
+            if not wait():
                 self._warn("the file system does not answer")
                 return
         self.check()

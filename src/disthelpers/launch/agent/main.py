@@ -13,9 +13,10 @@ from ...system import log, sysfs
 from ...system.interpreter import restore_callers_environment
 from ...system.signals import OTHER_WARNING_SIGNALS, catch_signals
 from ..protocol import messages
+from ..protocol.dialer import Dialer
 from ..protocol.handshake import SECRET_VARIABLE
+from ..protocol.link import CoordinatorLink
 from .agent import Agent
-from .link import CoordinatorLink, Dialer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ def main() -> int:
             status = error.exit_status
         else:
             link.start_heartbeats(float(node_timeout), inbox.wake)
-            agent = Agent(link, inbox, scheduler, ancestor)
-            agent.serve(_carry_out)
+            agent = Agent(link, inbox, scheduler, ancestor, float(node_timeout))
+            agent.serve(_run_task)
             status = agent.status
         if ancestor:
             ancestor.pass_up(status)
@@ -83,9 +84,14 @@ def _make_ancestor(scheduler: Scheduler) -> Ancestor | None:
     return Ancestor(program, forwards_signals=not reaches_agent) if program else None
 
 
-def _carry_out(agent: Agent, spec: messages.LaunchSpec) -> None:
+def _run_task(agent: Agent, spec: messages.LaunchSpec) -> None:
     module, function = _TASKS[type(spec.task)]
     work = getattr(__import__(f"disthelpers.{module}", fromlist=[function]), function)
     gc.freeze()  # The modules are loaded, and need never be searched for garbage.
     gc.enable()
+    if spec.earlier_ids:  # Their ranks must not run beside their successors.
+        from .ranks import end_leftovers
+
+        for earlier in spec.earlier_ids:
+            end_leftovers(agent, spec.replace(id=earlier), grace=0)
     work(agent, spec, spec.task)

@@ -17,6 +17,7 @@ from ...system import limits, ownership
 from ...system.processes import own_descendants, signal_processes, tagged_targets
 from ..containers.variables import launch_names
 from ..diagnosis.evidence import Process
+from ..protocol import timing
 from ..protocol.messages import DaemonEnded, LaunchSpec, RunMpi, StartDaemon, StartFailed
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
@@ -31,6 +32,7 @@ from .node import (
     prepare_node,
     shared_environment,
 )
+from .stuck import StuckRanks
 from .workspace import NodeWorkspace
 
 _VERSION_SECONDS = 100
@@ -99,7 +101,7 @@ class _MpiNode:
         if self._spec.container:
             self._env |= _ALLOW_ROOT
         # We signal the ranks ourselves, since mpirun would give them only one second to stop.
-        agent.relay.signal_ranks = self._signal_ranks
+        agent.signal_ranks = self._signal_ranks
         bindings = [(it.cpus, rank_env.thread_count(self._env, it.threads)) for it in shares]
         line, pipe = ":", None
         if is_head and self._spec.stdin:  # mpirun would take all input, also the script's own.
@@ -111,8 +113,12 @@ class _MpiNode:
             self._start_mpirun(flavour, start.head.address)
             self._started[-1].input = pipe
             pass_input(agent)
+        watch = StuckRanks(agent, self._spec)
         try:
-            agent.wait(lambda: _have_exited(self._daemons or self._started))
+            while not agent.wait(
+                lambda: _have_exited(self._daemons or self._started), timing.ANSWER
+            ):
+                watch.look()
             if self._daemons:
                 agent.send(DaemonEnded(self._spec.first_hosts[0], agent.host))
             agent.wait(lambda: _have_exited(self._started))

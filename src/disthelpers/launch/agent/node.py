@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
+import socket
 from collections.abc import Mapping
 
 from ...errors import DistHelpersError
@@ -35,7 +35,7 @@ class NodeContext(Record):
     layout: TaskLayout
     own: Node  # With its slots, even if it gets only one process.
     cpus: int | None  # The job's here, if the coordinator knows.
-    peer: str | None  # Any other node.
+    other_node: str | None  # Any other node.
     env: Mapping[str, str]  # The coordinator's, with what the scheduler has set for this node.
     scheduler: Scheduler
 
@@ -69,15 +69,14 @@ def describe_node(spec: LaunchSpec, host: str, *, one_process: bool = False) -> 
         node_rank=index,
     )
     layout = TaskLayout(spec.hosts, compress_counts(ranks), max(ranks))
-    peer = next((other for other in spec.first_hosts if other != host), None)
+    other_node = next((other for other in spec.first_hosts if other != host), None)
     own, cpus = Node(host, slots[index], gpus[index]), (parse_counts(spec.cpus) or [])[index]
-    return NodeContext(job, layout, own, cpus or None, peer, env, scheduler)
+    return NodeContext(job, layout, own, cpus or None, other_node, env, scheduler)
 
 
 def count_gpus(agent: Agent, spec: LaunchSpec, _task: CountGpus) -> None:
     """Tell the coordinator how many GPUs the ranks would see here."""
     agent.send(Counted(_count_gpus(spec, describe_node(spec, agent.host))))
-    agent.wait(lambda: False)
 
 
 def _count_gpus(spec: LaunchSpec, node: NodeContext) -> int:
@@ -111,7 +110,7 @@ def prepare_node(spec: LaunchSpec, node: NodeContext) -> None:
 def await_start(agent: Agent, node: NodeContext, *, needs_port: bool = False) -> Start:
     """Say that this node is ready, and wait until all are. The head always offers a port."""
     offers_port = needs_port or node.job.node_rank == 0
-    endpoint = own_endpoint(node.job, node.env, node.peer) if offers_port else None
+    endpoint = own_endpoint(node.job, node.env, node.other_node) if offers_port else None
     agent.send(Ready(endpoint, _presets(node.env) if node.job.node_rank == 0 else ()))
     return agent.expect(Start)
 
@@ -149,7 +148,7 @@ def claim_gpus(agent: Agent, spec: LaunchSpec, node: NodeContext, ranks: int) ->
 
 def _mark_gpu(agent: Agent, gpu: str, job_id: str | None) -> bool:
     """Say whether the GPU was free."""
-    mark = _socket.socket(_socket.AF_UNIX)
+    mark = socket.socket(socket.AF_UNIX)
     agent.clean_up.callback(mark.close)
     try:
         mark.bind(os.fsencode(f"\0disthelpers/{os.getuid()}/{gpu}/{job_id}")[:100])

@@ -6,12 +6,12 @@ import re
 import time
 from collections.abc import Callable
 
-from ...system.clock import FOREVER
+from ...system.clock import FOREVER, countdown
 from ..diagnosis.evidence import WAITED
-from ..protocol import messages
+from ..protocol import messages, timing
 from ..protocol.lines import with_time
+from ..protocol.link import CoordinatorLink
 from .child import READ_SIZE, Child, Lines
-from .link import CoordinatorLink
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class OutputCopier:
         """Say whether there is room for more of this child's output."""
         waits_for_log = child.options.log is not None and self.are_logs_behind
         waits_for_credit = child.options.is_shown and self._link.credit <= 0
-        return not waits_for_log and (not waits_for_credit or self._link.is_lost)
+        return self._link.is_lost or not (waits_for_log or waits_for_credit)
 
     def read(self, child: Child, pipe: int, ready_count: int) -> None:
         """Read from one of the pipes that are ready. They share the credit."""
@@ -83,6 +83,17 @@ class OutputCopier:
         if self._logs:
             self._logs.check()
 
-    def finish_logs(self) -> None:
+    def finish_logs(self, poll: Callable[[float], None]) -> None:
+        """Wait for the logs to be written, for as long as the coordinator waits for us."""
+        seconds_left = countdown(timing.AGAIN)
+
+        def wait() -> bool:
+            nonlocal seconds_left
+            if seconds_left() <= 0:
+                self._link.send(messages.WritingLogs())
+                seconds_left = countdown(FOREVER)
+            poll(timing.AGAIN)
+            return not self._link.is_lost or 0 < seconds_left() < FOREVER
+
         if self._logs:
-            self._logs.finish()
+            self._logs.finish(wait)

@@ -7,10 +7,11 @@ from itertools import chain, repeat
 
 from ...job import Job
 from ...rendezvous import rank_env
-from ...rendezvous.frameworks import FRAMEWORKS, Peer, RankContext, SaveFile
+from ...rendezvous.frameworks import FRAMEWORKS, RankContext, SaveFile, WorkerNode
 from ...system import ownership
 from ...system.processes import stop_tagged
 from ..diagnosis.evidence import Process
+from ..protocol import timing
 from ..protocol.messages import LaunchSpec, RunOnce, RunRanks, Sweep
 from .agent import Agent
 from .child import ChildOptions
@@ -25,11 +26,10 @@ from .node import (
     prepare_node,
     shared_environment,
 )
+from .stuck import StuckRanks
 from .workspace import NodeWorkspace
 
 _OTHER_CONTAINERS = 8  # At most, beside one for each slot: MPI's, or a service's.
-_LOOKOUT_PAUSES = (0.5,) * 40 + (2,) * 50
-_LAST_LOOKOUT_PAUSE = 5
 # By default torchrun kills its workers 30 s after a stop signal. We see to the killing ourselves.
 _PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "86400"}
 
@@ -52,7 +52,9 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
         shared, node = shared | mask, node.replace(env={**node.env, **mask})
         shares = bind_ranks(spec, node, ranks_on_node(node, task))
     launcher = task.framework if framework.launchers else None
-    for job, command, env in rank_commands(spec, task, node, shared, start.peers, workspace.save):
+    for job, command, env in rank_commands(
+        spec, task, node, shared, start.worker_nodes, workspace.save
+    ):
         options = _rank_options(agent, spec, job, launcher)
         if shares:
             share = shares[job.local_rank or 0]
@@ -64,13 +66,16 @@ def run_ranks(agent: Agent, spec: LaunchSpec, task: RunRanks) -> None:
     def have_exited() -> bool:
         return all(child.has_exited for child in agent.children)
 
-    pauses = chain(_LOOKOUT_PAUSES, repeat(_LAST_LOOKOUT_PAUSE))
+    # A launcher shows in the first seconds, unless a slow set-up comes before it.
+    pauses = chain([timing.MOMENT] * 10, [timing.AGAIN] * 15, repeat(timing.ANSWER))
     is_watching = task.watches_for_launchers and not spec.node_rank
-    while is_watching and not agent.wait(have_exited, next(pauses)):
-        from .lookout import look_for_launchers  # By now the ranks are under way.
+    watch = StuckRanks(agent, spec)
+    while not agent.wait(have_exited, next(pauses) if is_watching else timing.ANSWER):
+        watch.look()
+        if is_watching:
+            from .nested_launchers import warn_of_nested_launcher  # Slow to import.
 
-        is_watching = not look_for_launchers(agent, node)
-    agent.wait(have_exited)
+            is_watching = not warn_of_nested_launcher(agent, node)
 
 
 def ranks_on_node(node: NodeContext, task: RunRanks) -> int:
@@ -84,19 +89,19 @@ def rank_commands(
     task: RunRanks,
     node: NodeContext,
     shared: dict[str, str],
-    peers: Sequence[Peer],
+    worker_nodes: Sequence[WorkerNode],
     save: SaveFile,
 ) -> Iterator[tuple[Job, list[str], dict[str, str]]]:
     """Yield the place, the command line and the environment of each process on this node."""
     framework = FRAMEWORKS[task.framework]
     workers = ranks_on_node(node, task) if framework.launchers else 1
-    if framework.needs_peers and not peers:
-        peers = [Peer(host, slots) for host, slots in all_slots(spec).items()]
+    if framework.lists_nodes and not worker_nodes:
+        worker_nodes = [WorkerNode(host, slots) for host, slots in all_slots(spec).items()]
     if framework.launchers:
         shared = _PATIENT_TORCHRUN | shared
     for local_rank in range(node.job.local_world_size or 1):
         job = node.job.replace(rank=(node.job.rank or 0) + local_rank, local_rank=local_rank)
-        context = RankContext(job, shared, workers, peers)
+        context = RankContext(job, shared, workers, worker_nodes)
         env = shared | rank_env.task_variables(job, node.layout, node.scheduler)
         env |= rank_env.launcher_variables(job, node.layout)
         if framework.passes_for_torchrun and not framework.per_node:
@@ -114,7 +119,9 @@ def run_once(agent: Agent, spec: LaunchSpec, _task: RunOnce) -> None:
     workspace = NodeWorkspace(agent, spec, node.env)
     workspace.prepare(announces=node.job.node_rank == 0)
     env = {**node.env, **rank_env.task_variables(node.job, node.layout, node.scheduler)}
-    if not node.scheduler.launcher and node.scheduler.name != "local":  # No task would know itself.
+    if (
+        not node.scheduler.launcher and not node.scheduler.is_one_machine
+    ):  # No task would know itself.
         env |= rank_env.launcher_variables(node.job, node.layout)
     label = f"[{agent.host}] " if spec.output.label else ""
     options = ChildOptions(Process(spec.command[0]), label, stdin=spec.stdin)
@@ -123,10 +130,14 @@ def run_once(agent: Agent, spec: LaunchSpec, _task: RunOnce) -> None:
     agent.wait(lambda: child.has_exited)
 
 
-def sweep(agent: Agent, spec: LaunchSpec, _task: Sweep) -> None:
-    """End the processes, and remove the containers and files, of this node's killed agent."""
+def sweep(agent: Agent, spec: LaunchSpec, task: Sweep) -> None:
+    end_leftovers(agent, spec, task.grace)
+
+
+def end_leftovers(agent: Agent, spec: LaunchSpec, grace: float) -> None:
+    """End the processes, and remove the containers and files, of this node's lost agent."""
     node = describe_node(spec, agent.host)
-    stop_tagged(agent.tag, spec.grace)
+    stop_tagged(f"{spec.id}@{agent.host}.", grace)
     NodeWorkspace(agent, spec, node.env).remove((node.own.slots or 1) + _OTHER_CONTAINERS)
 
 

@@ -79,7 +79,7 @@ class _ServiceHere:
         self._node = describe_node(spec, agent.host, one_process=True)
         self._env = _environment(self._node)
         self._address = address_to_publish(
-            self._node.job, self._node.env, service.peer_of(agent.host)
+            self._node.job, self._node.env, service.other_than(agent.host)
         ).ip
 
     def start(self) -> dict[str, str]:

@@ -98,7 +98,7 @@ class NodeWorkspace(WorkspacePlan):
         self._runtime = self.choose_runtime(container)
         self._agent.has_container_run_out_of_memory = self._has_run_out_of_memory
         if self.hides_processes:
-            self._agent.relay.signal_ranks = self.signal_containers
+            self._agent.signal_ranks = self.signal_containers
         seconds_left = countdown(container.pull_timeout)
         for step in self._runtime.preparation(self):
             if step.unless and self._run_step(step.unless, seconds_left).tree.status == 0:

@@ -1,133 +1,140 @@
 """The coordinator's I/O: the transport's processes, and a connection to each agent.
 
-This module moves bytes and turns them into events. `AgentGroup` decides what they mean.
+This module moves bytes and turns them into events. The life cycle decides what they mean.
 """
 
 from __future__ import annotations
 
+import math
 import selectors
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from ... import __version__
 from ...errors import DistHelpersError
-from ...job.transports import RemoteCommand
+from ...job.transports import HostsFailed, RemoteCommand, Transport
 from ...system.clock import countdown
 from ...system.interpreter import own_command
 from ...system.limits import allow_descriptors
 from ...system.record import Record
-from ..protocol import handshake
+from ...system.signals import SignalInbox
+from ...system.writer import BackgroundWriter
+from ..lifecycle.events import Connected, ConnectionClosed, Event, Received
+from ..protocol import handshake, messages, timing
 from ..protocol.connection import Connection, new_scratch
 from ..protocol.frames import ProtocolError, encode
-from ..protocol.messages import (
-    Credit,
-    Heartbeat,
-    HeartbeatReply,
-    Hello,
-    LaunchSpec,
-    Message,
-    Output,
-)
+from ..protocol.messages import Hello, Message, Refused
 from ..protocol.sealing import seal
-from .context import LaunchContext
+from ..protocol.session import Session
 from .listener import Listener, listen_on_any
 from .transport_process import TransportProcess
 
 # An agent may have one window of output under way. The windows of all agents add up to about this.
 _ALL_WINDOWS = 8 * 2**20
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 2**12, 2**18
-_STARTING_SECONDS = 3  # A host that has not answered by then is likelier dead than logging in.
 _STRANGERS = 64  # How many callers beyond the agents may be in their handshake at once.
 
 
-class Event(Record):
-    """Something that has happened on the channel."""
-
-
-class Received(Event):
-    host: str
-    message: Message
-
-
-class ConnectionClosed(Event):
-    host: str
-    problem: str = ""  # Set if we have closed it, because the agent sent something malformed.
-
-
-class Unexpected(Event):
-    """Somebody who knows the secret has called under a name that we do not wait for."""
-
-    message: Hello
-
-
-class TransportLine(Event):
+class TransportLine(Record):
     """A line from a transport's program, a prolog, or an agent that has no connection."""
 
     process: TransportProcess
-    line: bytes
+    line: bytes | None  # None after the last.
 
 
-class TransportEnded(Event):
-    process: TransportProcess
+class _Socket(Connection):
+    """One connection of an agent's."""
 
-
-class AgentConnection(Connection):
-    """The coordinator's end of one agent's connection."""
-
-    def __init__(self, end: socket.socket, scratch: memoryview, greeting: bytes) -> None:
-        super().__init__(end.fileno(), end.fileno(), scratch, greeting)
-        self.socket = end
-        self.host = ""  # Known from its Hello.
-        self.used_credit = 0
-        self.is_awaiting_room = False
+    def __init__(self, end: socket.socket, scratch: memoryview, link: Link | None) -> None:
+        """Pipes have their ``link`` from the start. Over TCP, the `Hello` says whose it is."""
+        super().__init__(end.fileno(), end.fileno(), scratch, handshake.GREETING if link else b"")
+        self.socket, self.link, self.is_pipe = end, link, link is not None
+        self.has_said_hello = self.is_awaiting_room = False
 
     def _write(self, data: memoryview) -> int:
         return self.socket.send(data, socket.MSG_NOSIGNAL)  # The caller may not ignore SIGPIPE.
 
 
-class Channel:
-    """Starts one set of agents, and carries their messages until it is closed."""
+class Link:
+    """The conversation with one agent, or with one node's call. It outlasts a connection."""
 
-    def __init__(self, context: LaunchContext, clock: Callable[[], float] = time.monotonic) -> None:
-        """The agents date their reports by the ``clock``."""
+    def __init__(self, host: str, hello: Hello | None = None) -> None:
+        self.host, self.hello = host, hello
+        self.session = Session()
+        self.connection: _Socket | None = None
+        self.has_hung_up = False  # In good order, and has not dialled again.
+        self.heard_at = time.monotonic()
+        self.used_credit = 0
+        self.is_in_use = False  # Its messages are those of one of the present agents.
+
+
+class Channel:
+    """Starts one set of agents after the other, and carries their messages."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        inbox: SignalInbox,
+        console: BackgroundWriter,
+        node_timeout: float,
+    ) -> None:
+        self.calls: dict[str, Link] = {}  # Of the other nodes, if each runs the command by itself.
+        # On such a node, our agent gets the head's clock, and no longer a lease than we have.
+        self.clock: Callable[[], float] = time.monotonic
+        self.leased_at: Callable[[], float] = lambda: math.inf
         self.processes: set[TransportProcess] = set()
-        self._context, self._clock = context, clock
+        self._transport, self._inbox, self._console = transport, inbox, console
+        self._node_timeout = node_timeout
+        self._admit: Callable[[Hello], str | Refused] | None = None
         self._unstarted: deque[tuple[RemoteCommand, Callable[[], None]]] = deque()
         self._starting: dict[str, float] = {}  # Until when each host keeps another from starting.
         self._selector = selectors.DefaultSelector()
-        self._selector.register(context.inbox, selectors.EVENT_READ, lambda: None)
+        self._selector.register(inbox, selectors.EVENT_READ, lambda: None)
         self._listener: Listener | None = None
+        self._round = 0
         self._expected: set[str] = set()
-        self._connections: set[AgentConnection] = set()
-        self._by_host: dict[str, AgentConnection] = {}
-        self._due_credit: set[AgentConnection] = set()
+        self._connections: set[_Socket] = set()
+        self._links: dict[str, Link] = {}  # Of the present agents.
+        self._by_identity: dict[str, Link] = {}
+        self._due_credit: set[Link] = set()
         self._window = _SMALLEST_WINDOW
         self._scratch = new_scratch(_LARGEST_WINDOW)
-        self._events: list[Event] = []
+        self._events: list[Event | TransportLine] = []
 
-    def start_agents(self, hosts: Sequence[str], name: str, connect_timeout: float) -> None:
-        """Run the transport's commands. Each agent that connects shows as a `Hello`."""
-        context, transport = self._context, self._context.transport
+    def listen_for_calls(
+        self, listening: socket.socket, secret: str, admit: Callable[[Hello], str | Refused]
+    ) -> None:
+        """Let in the calls to which ``admit`` gives a node's name."""
+        self._admit = admit
+        self._listen(listening, secret, self._make_room(self._transport.job.num_nodes or 1, 0))
+
+    def start_agents(
+        self, hosts: Sequence[str], own_node: str | None, name: str, connect_timeout: float
+    ) -> None:
+        """Run the transport's commands. Each agent that gets through shows as `Connected`."""
+        transport = self._transport
+        self._round += 1
         self._expected = set(hosts)
         self._window = min(max(_ALL_WINDOWS // len(hosts), _SMALLEST_WINDOW), _LARGEST_WINDOW)
         env = transport.starting_environment()
-        timeouts = [str(context.node_timeout), str(connect_timeout)]
+        timeouts = [str(self._node_timeout), str(connect_timeout)]
         agent = partial(own_command, "launch.agent.main", *timeouts)
-        own = context.job.node_name if transport.starts_own_node_directly else None
+        own = own_node if transport.starts_own_node_directly else None
         others = [host for host in hosts if host != own]
         commands = transport.commands(others, name) if others else []
         room = self._make_room(len(hosts), len(commands))
         if own and own in hosts:
-            self._start_on_pipes(agent(own), env, [own], may_be_signalled=True)
-        if context.door and others:
-            self.await_peers(others)
-        elif transport.has_pipes:
+            self._start_on_pipes(agent(own), env, own, may_be_signalled=True)
+        for host in self.calls.keys() & others:
+            self._send(self.calls[host], encode(messages.StartAgent(self._round)))
+        if transport.has_pipes:
             for remote in commands:
                 line = transport.command_line(remote.words, agent(*remote.hosts))
                 start = partial(
-                    self._start_on_pipes, line, env, remote.hosts, transport.may_be_signalled
+                    self._start_on_pipes, line, env, remote.hosts[0], transport.may_be_signalled
                 )
                 self._unstarted.append((remote, start))
             self._start_more()
@@ -141,72 +148,79 @@ class Channel:
                 line = transport.command_line(remote.words, agent(*where, str(port)))
                 self._add_process(TransportProcess(line, env, remote.hosts, None))
 
-    def await_peers(self, hosts: Sequence[str]) -> None:
-        """Let these nodes, which run the command by themselves, connect."""
-        self._expected.update(hosts)
-        if self._context.door and not self._listener:
-            room = self._make_room(len(hosts), 0)
-            listening = self._context.door.listening.dup()
-            listening.setblocking(False)
-            self._listen(listening, self._context.secret, room)
-
-    def send(self, host: str, message: Message) -> None:
-        """Send a message to one agent, if it is still connected."""
-        if isinstance(message, LaunchSpec) and self._listener and self._is_over_tcp(host):
-            message = seal(message, self._listener.secret)
-        if host in self._by_host:
-            self._write(self._by_host[host], encode(message))
-
-    def broadcast(self, message: Message) -> None:
+    def send(self, hosts: Iterable[str], message: Message) -> None:
+        """Send a message to those of these agents that have not been released."""
         frame = encode(message)
-        for connection in self._by_host.values():
-            self._write(connection, frame)
+        for link in filter(None, map(self._links.get, hosts)):
+            if isinstance(message, (messages.Start, messages.Probe)):
+                self._beat(link)  # The agent is idle now, so this sets its clock most exactly.
+            is_on_pipes = link.connection is not None and link.connection.is_pipe
+            if isinstance(message, messages.LaunchSpec) and self._listener and not is_on_pipes:
+                self._send(link, encode(seal(message, self._listener.secret)))
+            else:
+                self._send(link, frame)
+
+    def send_to_calls(self, message: Message) -> None:
+        for link in self.calls.values():
+            self._send(link, encode(message))
 
     def disconnect(self, host: str) -> None:
-        """Hang up. An agent that still has processes ends them when it notices."""
+        """Release an agent. If that does not reach it, it is refused when it dials again."""
+        self.send([host], messages.Release())
         self._expected.discard(host)
-        if host in self._by_host:
-            self._remove_connection(self._by_host[host])
+        if link := self._links.pop(host, None):
+            self._drop(link)
 
-    def poll(self, seconds: float, also: Sequence[int] = ()) -> list[Event]:
-        """Wait at most that long for something to happen, and return what has.
+    def end_agents(self, patience: float = 0) -> None:
+        """Hang up on all agents, and end the transport's processes that outlast the patience."""
+        self._expected.clear()
+        self._unstarted.clear()
+        self._events.clear()
+        for link in self._links.values():
+            self._drop(link)
+        self._links.clear()
+        if not self._admit:
+            self._stop_listening()
+        seconds_left = countdown(patience)
+        for process in self.processes:
+            self._selector.unregister(process)
+            process.close(max(0, seconds_left()))
+        self.processes.clear()
+
+    def serve(self, seconds: float, also: Sequence[int] = ()) -> None:
+        """Wait at most that long for something to happen, and do the I/O for it.
 
         A signal ends the wait too, and so does data at the descriptors ``also``.
         """
         self._start_more()
-        if not self._context.console.is_full:
-            for connection in self._due_credit:
-                self._write(connection, encode(Credit(connection.used_credit)))
-                connection.used_credit = 0
+        if not self._console.is_full:
+            for link in self._due_credit:
+                self._beat(link)
+                self._send(link, encode(messages.Credit(link.used_credit)))
+                link.used_credit = 0
             self._due_credit.clear()
         for descriptor in also:
             self._selector.register(descriptor, selectors.EVENT_READ, lambda: None)
-        ready = self._selector.select(seconds)
+        ready = self._selector.select(0 if self._events else seconds)
         for descriptor in also:
             self._selector.unregister(descriptor)
         for key, _ in ready:
             key.data()
+
+    def take_events(self) -> list[Event | TransportLine]:
         events, self._events = self._events, []
         return events
 
-    def close(self, patience: float = 0) -> None:
-        """Hang up on all agents, and end the transport's processes that outlast the patience."""
-        for connection in list(self._connections):
-            self._remove_connection(connection)
-        if self._listener:
-            self._listener.close()
-        seconds_left = countdown(patience)
-        for process in self.processes:
-            process.close(max(0, seconds_left()))
-        self.processes.clear()
+    def close(self) -> None:
+        self.end_agents()
+        self._stop_listening()
         self._selector.close()
 
-    def _is_over_tcp(self, host: str) -> bool:
-        return host in self._by_host and self._by_host[host].socket.family != socket.AF_UNIX
+    # Processes
 
     def _make_room(self, hosts: int, processes: int) -> int:
         """Return how many callers may be in their handshake at once."""
-        # Each agent needs one descriptor, and for a moment a second one when it checks in.
+        # Each agent needs one descriptor, and for a moment a second one when it dials again.
         room = allow_descriptors(2 * hosts + processes + _STRANGERS) - hosts - processes
         if room < 8:
             raise DistHelpersError(
@@ -214,14 +228,9 @@ class Channel:
             )
         return min(hosts + _STRANGERS, room // 2)
 
-    def _listen(self, listening: socket.socket, secret: str, capacity: int) -> int:
-        on_agent = self._add_tcp_connection
-        self._listener = Listener(self._selector, listening, secret, capacity, on_agent)
-        return self._listener.port
-
     def _start_more(self) -> None:
         """Start as many of the commands that wait as the transport allows."""
-        most = self._context.transport.most_starting
+        most = self._transport.most_starting
         while self._unstarted:
             now = time.monotonic()
             self._starting = {
@@ -233,24 +242,21 @@ class Channel:
                 return
             remote, start = self._unstarted.popleft()
             if remote.hosts[0] in self._expected:
-                self._starting[remote.hosts[0]] = now + _STARTING_SECONDS
+                # A host that has not answered by then is likelier dead than logging in.
+                self._starting[remote.hosts[0]] = now + timing.NEWS + timing.AGAIN
                 start()
 
     def _start_on_pipes(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        hosts: Sequence[str],
-        may_be_signalled: bool,
+        self, command: Sequence[str], env: Mapping[str, str], host: str, may_be_signalled: bool
     ) -> None:
         ours, theirs = socket.socketpair()
-        self._add_connection(ours, handshake.GREETING)
+        link = self._links[host] = Link(host)
+        link.connection = self._add_connection(ours, link)
         with theirs:
-            self._add_process(
-                TransportProcess(
-                    command, env, hosts, theirs.fileno(), may_be_signalled=may_be_signalled
-                )
+            process = TransportProcess(
+                command, env, [host], theirs.fileno(), may_be_signalled=may_be_signalled
             )
+        self._add_process(process)
 
     def _add_process(self, process: TransportProcess) -> None:
         self.processes.add(process)
@@ -262,78 +268,146 @@ class Channel:
             self._selector.unregister(process)
             self.processes.remove(process)
             process.close()
-            self._events.append(TransportEnded(process))
+            self._events.append(TransportLine(process, None))
 
-    def _add_tcp_connection(self, end: socket.socket) -> None:
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._add_connection(end)
+    # Connections
 
-    def _add_connection(self, end: socket.socket, greeting: bytes = b"") -> None:
-        connection = AgentConnection(end, self._scratch, greeting)
+    def _listen(self, listening: socket.socket, secret: str, capacity: int) -> int:
+        self._listener = Listener(self._selector, listening, secret, capacity, self._add_connection)
+        return self._listener.port
+
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        for connection in list(self._connections):
+            self._remove_connection(connection)
+
+    def _add_connection(self, end: socket.socket, link: Link | None = None) -> _Socket:
+        connection = _Socket(end, self._scratch, link)
         self._connections.add(connection)
-        self._selector.register(end, selectors.EVENT_READ, partial(self._serve, connection))
+        self._selector.register(end, selectors.EVENT_READ, partial(self._read, connection))
+        return connection
 
-    def _remove_connection(self, connection: AgentConnection) -> None:
+    def _remove_connection(self, connection: _Socket) -> None:
         self._connections.remove(connection)
-        self._due_credit.discard(connection)
-        self._by_host.pop(connection.host, None)
         self._selector.unregister(connection.socket)
         connection.socket.close()
+        if connection.link:
+            connection.link.connection = None
 
-    def _write(self, connection: AgentConnection, frames: bytes = b"") -> None:
+    def _drop(self, link: Link) -> None:
+        """End the conversation with an agent. A node's call stays, for the next one."""
+        link.is_in_use = False
+        self._due_credit.discard(link)
+        if self.calls.get(link.host) is not link:
+            self._by_identity.pop(link.hello.identity if link.hello else "", None)
+            if link.connection:
+                self._remove_connection(link.connection)
+
+    def _send(self, link: Link, frame: bytes) -> None:
+        self._write(link.connection, link.session.keep(frame))
+
+    def _beat(self, link: Link) -> None:
+        link.session.echo = min(link.session.echo, self.leased_at())
+        self._write(link.connection, link.session.heartbeat(self.clock()))
+
+    def _write(self, connection: _Socket | None, frames: bytes = b"") -> None:
+        if connection is None:
+            return
         connection.flush(frames)
         if connection.has_unsent != connection.is_awaiting_room:
             connection.is_awaiting_room = connection.has_unsent
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if connection.has_unsent else 0)
-            self._selector.modify(connection.socket, events, partial(self._serve, connection))
+            self._selector.modify(connection.socket, events, partial(self._read, connection))
 
-    def _serve(self, connection: AgentConnection) -> None:
-        if connection.has_unsent:
-            self._write(connection)
-        problem = ""
+    def _read(self, connection: _Socket) -> None:
+        if connection not in self._connections:  # It was replaced after the selector listed it.
+            return
+        self._write(connection)
         try:
-            messages = connection.receive()
+            received = connection.receive()
         except ProtocolError as error:
-            messages, problem = [], str(error)
-        for message in messages:
-            if not connection.host and not self._admit(connection, message):
+            self._remove_connection(connection)
+            if connection.link:
+                self._events.append(HostsFailed([connection.link.host], f"we {error}", True))
+            return
+        for message in received:
+            if connection.has_said_hello and connection.link:
+                self._on_message(connection.link, message)
+            elif refusal := self._on_hello(connection, message):
+                connection.flush(encode(refusal))
                 self._remove_connection(connection)
                 return
-            self._on_message(connection, message)
-        if connection.has_ended or problem:
+        if connection.has_ended:
             self._remove_connection(connection)
-            if connection.host:
-                self._events.append(ConnectionClosed(connection.host, problem))
+            if link := connection.link:
+                link.has_hung_up = not connection.was_reset
+                if link.is_in_use:
+                    closed = ConnectionClosed(link.host, connection.was_reset, connection.is_pipe)
+                    self._events.append(closed)
 
-    def _admit(self, connection: AgentConnection, first: Message) -> bool:
-        """Deal with a connection's first message, and say whether the connection stays open."""
-        if not isinstance(first, Hello):
-            return False
-        door = self._context.door
-        host = (
-            door.names.get(first.host, first.host)
-            if door and (first.peer or first.is_check_in)
-            else first.host
-        )
-        if first.is_check_in:
-            if host in self._by_host:
-                connection.send(HeartbeatReply(self._clock()))
-                self._events.append(Received(host, Heartbeat()))
-            return False
-        if host not in self._expected:
-            self._events.append(Unexpected(first))
-            return False
-        self._expected.remove(host)
-        connection.host = host
-        self._by_host[host] = connection
-        self._write(connection, encode(Credit(self._window)))
-        return True
+    def _on_hello(self, connection: _Socket, hello: Message) -> Refused | None:
+        """Join a new connection to its link, or return why it has none."""
+        if not isinstance(hello, Hello):
+            return Refused("it has not said who it is")
+        link = connection.link or self._by_identity.get(hello.identity) or self._new_link(hello)
+        if isinstance(link, Refused):
+            return link
+        if hello.version != __version__:
+            reason = f"it has disthelpers {hello.version}, and this host has {__version__}"
+            self._events.append(HostsFailed([link.host], reason))
+            return Refused(reason)
+        connection.has_said_hello, link.has_hung_up = True, False
+        if not connection.is_pipe:
+            if link.connection:
+                self._remove_connection(link.connection)
+            link.connection, connection.link = connection, link
+            self._by_identity[hello.identity] = link
+            self._write(connection, link.session.resumption(self.clock()))
+        if link.host in self._expected and not hello.call:
+            self._begin_to_use(link)
+            self._send(link, encode(messages.Credit(self._window)))
+        return None
 
-    def _on_message(self, connection: AgentConnection, message: Message) -> None:
-        if isinstance(message, Output):
-            connection.used_credit += len(message.data)
-            if connection.used_credit >= self._window // 2:
-                self._due_credit.add(connection)
-        elif isinstance(message, (Hello, Heartbeat)):
-            self._write(connection, encode(HeartbeatReply(self._clock())))
-        self._events.append(Received(connection.host, message))
+    def _new_link(self, hello: Hello) -> Link | Refused:
+        if hello.is_resuming or not (self._admit or hello.host in self._expected):
+            return Refused("it has given this node up, or has ended")
+        if not self._admit:
+            return Link(hello.host, hello)
+        host = self._admit(hello)
+        if isinstance(host, Refused):
+            return host
+        old, link = self.calls.get(host), Link(host, hello)
+        self.calls[host] = link
+        if old:  # The node has been started anew.
+            if old.is_in_use:
+                self._events.append(HostsFailed([host], "it was started anew", True))
+            self._drop(old)
+        if host in self._expected:
+            link.session.keep(encode(messages.StartAgent(self._round)))
+        return link
+
+    def _begin_to_use(self, link: Link) -> None:
+        self._expected.remove(link.host)
+        self._links[link.host], link.is_in_use = link, True
+        self._events.append(Connected(link.host))
+
+    def _on_message(self, link: Link, message: Message) -> None:
+        if not link.session.accept(message):
+            return
+        link.heard_at = time.monotonic()
+        if isinstance(message, messages.Output):
+            link.used_credit += len(message.data)
+            if link.used_credit >= self._window // 2:
+                self._due_credit.add(link)
+        elif isinstance(message, messages.Heartbeat):
+            self._beat(link)
+        elif isinstance(message, messages.Cancel):
+            self._inbox.post(message.signal)
+        elif message == messages.AgentStarted(self._round) and link.host in self._expected:
+            self._begin_to_use(link)
+        if link.is_in_use and isinstance(message, messages.AgentEnded):
+            self._events.append(HostsFailed([link.host], "its agent ended", True))
+        elif link.is_in_use:
+            self._events.append(Received(link.host, message))

@@ -17,7 +17,7 @@ from ...system import ownership, settings
 from ...system.log import warn
 from ..diagnosis.folding import fold
 from ..lifecycle.layout import Layout
-from .attempts import RunPlan
+from ..lifecycle.plan import RunPlan
 from .context import LaunchContext
 
 TYPE_CHECKING = False
@@ -27,10 +27,8 @@ if TYPE_CHECKING:
 _LIGHTNING = {"lightning", "pytorch_lightning"}
 
 
-def review_command(
-    context: LaunchContext, plan: RunPlan, layout: Layout, *, will_requeue: bool
-) -> RunPlan:
-    """Warn or raise. Return the plan, which says whether the agents should keep a look-out."""
+def review_command(context: LaunchContext, plan: RunPlan, layout: Layout) -> RunPlan:
+    """Warn or raise. Return the plan, which says whether the agents watch for launchers."""
     _check_size(context, plan)
     _check_nesting(context, plan, layout)
     for text in _gpu_warnings(context, plan, layout):
@@ -43,13 +41,13 @@ def review_command(
     is_per_slot = not FRAMEWORKS[plan.framework].launchers and not plan.is_framework_given
     return plan.replace(
         watches_for_launchers=is_per_slot and sum(layout.slots) > 1 and not plan.service,
-        may_use_lightning=is_per_slot and _may_use_lightning(context, plan, will_requeue),
+        may_use_lightning=is_per_slot and _may_use_lightning(context, plan),
     )
 
 
 def _check_size(context: LaunchContext, plan: RunPlan) -> None:
     """Refuse variables that speak of several nodes, but are too few to join them."""
-    is_undetected = context.job.scheduler == "local" and settings.SCHEDULER not in context.env
+    is_undetected = context.scheduler.is_one_machine and settings.SCHEDULER not in context.env
     if not is_undetected or FRAMEWORKS[plan.framework].launchers:  # That may join them itself.
         return
     for name in ("NNODES", "PET_NNODES"):
@@ -130,7 +128,7 @@ def _import_warnings(plan: RunPlan, layout: Layout) -> Iterator[str]:
         yield f"{script} imports mpi4py, but only dist_mpirun gives MPI its ranks"
 
 
-def _may_use_lightning(context: LaunchContext, plan: RunPlan, will_requeue: bool) -> bool:
+def _may_use_lightning(context: LaunchContext, plan: RunPlan) -> bool:
     """Say whether the ranks may need Lightning's handler for the scheduler's warning signal."""
     words, directory = plan.command.words, plan.command.directory
     if not context.scheduler.launcher or context.job.context != "batch":
@@ -144,7 +142,7 @@ def _may_use_lightning(context: LaunchContext, plan: RunPlan, will_requeue: bool
     if not _LIGHTNING.isdisjoint(imported_packages(words, directory)):
         return True
     # Another package may import it. That matters only in a job that gets a warning.
-    if not will_requeue and not context.scheduler.warning_signal():
+    if not plan.requeue.signals and not context.scheduler.warning_signal():
         return False
     path = f"{os.path.dirname(words[0])}:{context.env.get('PATH', '')}"
     return bool(plan.command.container) or not _LIGHTNING.isdisjoint(

@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import os
-import socket
 import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from ...errors import DistHelpersError
 from ...job import Job
 from ...job.discovery import discover_allocation, stale_variables
-from ...job.schedulers import QUERY_TIMEOUT, Scheduler, Standing, find_scheduler
+from ...job.schedulers import QUERY_TIMEOUT, Scheduler, find_scheduler
 from ...job.transports import Transport, choose_transport
-from ...system import ownership, settings
+from ...system import log, ownership, settings
 from ...system.arguments import check_words
 from ...system.record import Record
 from ...system.signals import SignalInbox, catch_signals
 from ...system.writer import BackgroundWriter
-from ..diagnosis.losses import interruption
+from ..diagnosis.losses import write_error
+from ..lifecycle.events import Signal
+from ..protocol import timing
+from ..protocol.messages import OutputLost
+from .channel import Channel
 from .options import AgentOptions
 from .script_signal import script_signal_relayed
-
-# After a stop signal, the reader of our output gets this long to take what is left.
-LAST_OUTPUT_SECONDS = 2
-_STANDING_SECONDS = 5
-
-
-class Door(Record):
-    """Where the nodes dial the head if each runs the command by itself."""
-
-    listening: socket.socket
-    names: Mapping[str, str]  # Each node's, by the rank with which it introduces itself.
-    identities: dict[str, str]  # By name, of each other node's call, unless that has gone away.
 
 
 class LaunchContext(Record):
@@ -45,26 +38,42 @@ class LaunchContext(Record):
     node_timeout: float
     inbox: SignalInbox
     console: BackgroundWriter  # Our stdout and stderr.
-    secret: str = ""  # The user's, for a `door`.
-    door: Door | None = None
+    channel: Channel
+    unclean_launches: set[str]  # The ids of those whose agents have not all said `Done`.
+    secret: str = ""  # The user's, where each node runs the command.
 
-    def standing(self) -> Standing | None:
-        """Ask the scheduler about the job. No heartbeat gets an answer meanwhile, so be brief."""
-        return self.scheduler.standing(min(_STANDING_SECONDS, self.node_timeout / 2))
+    @property
+    def stop_signal(self) -> Signal | None:
+        number = self.inbox.stop_signal
+        return Signal(number, self.inbox.is_from_caller) if number else None
+
+    def log(self, kind: str, text: str) -> None:
+        """Log a message after all earlier output, without waiting for the reader."""
+        if not self.console.call(partial(log.emit, kind, text)):
+            log.emit(kind, text)
+
+    def lost_output(self) -> Iterator[OutputLost]:
+        for errors in (self.console.errors, self.console.overflows):
+            for descriptor, error in list(errors.items()):
+                yield OutputLost(*write_error(descriptor, error), errors is self.console.overflows)
 
     def flush(self) -> None:
         """Wait until all output is written, but not for long once we are told to stop."""
-        while not self.console.drain(LAST_OUTPUT_SECONDS):
-            if self.inbox.stop_signal:
+        while not self.console.drain(timing.POLL):
+            self.channel.serve(0)  # Other nodes that run the command must go on hearing from us.
+            if self.inbox.stop_signal and self.console.seconds_blocked > timing.NEWS:
                 self.console.close()
 
     def print(self, stream: int, text: bytes) -> None:
         """Write text of our own, after all earlier output. Raise if it cannot be written."""
         self.console.write(stream, text)
         self.flush()
-        if failed := interruption(None, self.console.overflows | self.console.errors):
-            error = DistHelpersError(failed.failure.reason)
-            error.exit_status = failed.failure.status
+        self.raise_if_output_is_lost()
+
+    def raise_if_output_is_lost(self) -> None:
+        for lost in self.lost_output():
+            error = DistHelpersError(lost.reason)
+            error.exit_status = lost.status
             raise error
 
 
@@ -88,15 +97,19 @@ def launch_context(
         job = discover_allocation(scheduler)
         env = ownership.applied(scheduler.env, dict.fromkeys(stale_variables(scheduler, job)))
         transport = choose_transport(job, scheduler, env, arguments)
+        node_timeout = options.node_timeout or _default_node_timeout(scheduler, transport)
+        console = BackgroundWriter(inbox.wake)
         context = LaunchContext(
             job=job,
             scheduler=scheduler,
             transport=transport,
             env=env,
             start_timeout=start_timeout or transport.start_timeout,
-            node_timeout=options.node_timeout,
+            node_timeout=node_timeout,
             inbox=inbox,
-            console=BackgroundWriter(inbox.wake),
+            console=console,
+            channel=Channel(transport, inbox, console, node_timeout),
+            unclean_launches=set(),
             secret=secret,
         )
         try:
@@ -105,3 +118,11 @@ def launch_context(
         finally:
             context.flush()
             context.console.close()
+            context.channel.close()
+
+
+def _default_node_timeout(scheduler: Scheduler, transport: Transport) -> float:
+    """Return how long a node may be silent. A scheduler's word on it counts for more than ours."""
+    if transport.reports_lost_nodes:
+        return math.inf
+    return timing.SCHEDULERS_PATIENCE if scheduler.has_queue else timing.LEASE

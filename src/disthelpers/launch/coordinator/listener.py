@@ -29,7 +29,7 @@ class Listener:
         listening: socket.socket,
         secret: str,
         capacity: int,
-        on_agent: Callable[[socket.socket], None],
+        on_agent: Callable[[socket.socket], object],
     ) -> None:
         self.secret = secret
         self._selector = selector
@@ -91,6 +91,7 @@ class Listener:
         challenges, proof = so_far[: 2 * size], so_far[2 * size :]
         if proof != handshake.proof(self.secret, handshake.AGENT, challenges):
             raise PermissionError
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         caller.send(handshake.WELCOME, socket.MSG_NOSIGNAL)
         return True
 

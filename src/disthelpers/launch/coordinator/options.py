@@ -8,30 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from ...errors import InputError
 from ...job import Node
 from ...system import arguments, settings
+from ...system.literals import RuntimeName, ServiceName
 from ...system.record import Record
 from ..containers.request import Container, parse_container
+from ..lifecycle.plan import Command
 from ..protocol.messages import Service
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...system.literals import Binding, RuntimeName, ServiceName
-
-DEFAULT_NODE_TIMEOUT = 60.0
-
-
-class Command(Record):
-    """What runs on the nodes: its words, directory, variables and container."""
-
-    words: Sequence[str]
-    directory: str
-    variables: Mapping[str, str | None] = {}  # Changes to the environment of the command alone.
-    container: Container | None = None
-    grace: float | None = None  # None for the default, which depends on the scheduler.
-    binding: Binding = "none"
-
-    def with_variables(self, changes: Mapping[str, str | None]) -> Command:
-        """Return the command with more variables."""
-        return self.replace(variables={**self.variables, **changes})
 
 
 class AgentOptions(Record):
@@ -39,12 +20,12 @@ class AgentOptions(Record):
 
     srun_args: Sequence[str] = ()
     start_timeout: float | None = None
-    node_timeout: float = DEFAULT_NODE_TIMEOUT
+    node_timeout: float | None = None
     place: Mapping[str, str] = {}  # Settings that stand for the options which name the nodes.
 
     def __post_init__(self) -> None:
         arguments.check_limit("start_timeout", self.start_timeout, positive=True)
-        arguments.check_seconds("node_timeout", self.node_timeout, positive=True)
+        arguments.check_limit("node_timeout", self.node_timeout, positive=True)
 
 
 def parse_hosts(

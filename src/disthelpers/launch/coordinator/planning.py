@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ...errors import Cancelled
 from ...job import Job
 from ...job.model import another_node, with_nodes
 from ...job.slots import Counts, choose_slots
 from ...system.gpus import narrowest_mask
 from ...system.log import warn
-from ...system.signals import signal_name
+from ..lifecycle.coordinator import Lifecycle
 from ..lifecycle.layout import Layout, Placement, plan_layout
+from ..lifecycle.plan import Command
 from ..protocol.messages import Counted, CountGpus, OutputOptions
-from .agent_group import AgentGroup
 from .context import LaunchContext
-from .options import Command
-from .spec import make_spec
+from .driver import Driver
+from .spec import make_setting, make_spec
 
 
 def find_layout(
@@ -36,7 +35,7 @@ def find_layout(
         return Layout(job.nodes)
     if placement.nodes is None and (requested := scheduler.requested_nodes(job)):
         job = job.replace(nodes=tuple(requested))
-    if not scheduler.launcher and scheduler.name != "local":
+    if not scheduler.launcher and not scheduler.is_one_machine:
         if not may_assume and placement.nproc_per_node in (None, "gpu"):
             job = scheduler.without_assumptions(job)
         job, silent = with_counts(context, job, placement, command, seconds)
@@ -52,7 +51,12 @@ def with_counts(
     Asking may take that many seconds.
     """
     mask, has_others = narrowest_mask(context.env), another_node(job) is not None
-    if job.scheduler == "ssh" and has_others and mask and mask.name not in command.variables:
+    if (
+        not context.scheduler.has_queue
+        and has_others
+        and mask
+        and mask.name not in command.variables
+    ):
         warn(f"{mask.name} applies to this host alone; for all, use --env {mask.name}=LIST")
     if placement.nproc_per_node not in (None, "gpu"):
         return job, []
@@ -64,13 +68,14 @@ def with_counts(
         return job, []
 
     hosts = [node.name for node in asked]
-    spec = make_spec(context, CountGpus(), command.replace(grace=0), asked, OutputOptions())
-    with AgentGroup(context, spec, hosts) as agents:
-        if agents.start(lambda: seconds, need_all=False):
-            agents.gather(Counted, seconds, need_all=False)
-    if number := agents.cancelled_by:
-        raise Cancelled(signal_name(number), number)
-    gpus = {host: answer.gpus for host, answer in agents.reports(Counted).items()}
+    command = command.replace(grace=0)
+    spec = make_spec(context, CountGpus(), command, asked, OutputOptions())
+    setting = make_setting(context, command).replace(start_timeout=seconds)
+    lifecycle = Lifecycle(setting, hosts, timeout=seconds, earlier_signal=context.stop_signal)
+    with Driver(context, lifecycle, lambda: spec) as driver:
+        driver.run()
+    driver.raise_if_cancelled()
+    gpus = {host: answer.gpus for host, answer in lifecycle.nodes.reports(Counted).items()}
     # The launch will most likely fail on the others too, and then says why. If not, they check it.
     usual = max(Counter(gpus.values()).items(), key=lambda item: item[1], default=(0, 0))[0]
     silent = [host for host in hosts if host not in gpus]

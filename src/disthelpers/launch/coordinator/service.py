@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ...errors import InputError
-from ...hostlists import expand_hostlist
 from ...ports import likely_ports
 from ...system import settings
-from ..diagnosis.evidence import Failure, Verdict
 from ..lifecycle.layout import Layout
-from ..protocol.messages import Service, ServiceOffer, ServiceReady, StartService
+from ..lifecycle.plan import Command
+from ..protocol.messages import Service
 from ..protocol.services import SERVICES, is_open
-from .agent_group import AgentGroup
 from .context import LaunchContext
-from .options import Command
-from .spec import describe_nodes
 
 _PROPOSED_PORTS = 12
 
@@ -45,34 +39,10 @@ def check_secret(context: LaunchContext, service: Service, command: Command) -> 
         )
 
 
-def for_attempt(context: LaunchContext, service: Service, layout: Layout) -> Service:
-    """Return the service with its nodes, and with new ports and a new secret."""
+def for_attempt(service: Service, layout: Layout) -> Service:
+    """Return the service with new ports and a new secret."""
     return service.replace(
-        **describe_nodes(context, layout.service_nodes),
-        peers=layout.all_hosts[:2],
+        other_nodes=layout.all_hosts[:2],
         ports=likely_ports(_PROPOSED_PORTS),
         secret=SERVICES[service.name].make_secret() if service.name and layout.nodes else "",
     )
-
-
-def start_service(
-    agents: AgentGroup, service: Service, seconds: float, is_over: Callable[[], object]
-) -> Verdict | None:
-    """Start the service on a port that all its nodes have free, and wait until it is ready.
-
-    The nodes get that many seconds to offer their ports. The agent sets the limit for the rest.
-    """
-    hosts = expand_hostlist(service.hosts)
-    offers = agents.gather(ServiceOffer, seconds, hosts=hosts)
-    if is_over():
-        return None
-    free = [port for port in service.ports if all(port in offers[host].ports for host in hosts)]
-    if not free:
-        reason = f"{service.hosts} had none of {len(service.ports)} ports free for {service.title}"
-        return Verdict("not-started", Failure(reason, 1))
-    names = [offers[host].name for host in hosts]
-    agents.broadcast(StartService(offers[hosts[0]].address, free[0], names))
-    agents.wait_until(lambda: agents.reports(ServiceReady) or is_over())
-    if not is_over():
-        agents.broadcast(ServiceReady())
-    return None

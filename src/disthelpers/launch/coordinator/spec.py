@@ -8,17 +8,26 @@ from typing import Any
 
 from ...hostlists import compress_hostlist
 from ...job import Node
+from ...job.model import id_for_files
 from ...job.schedulers import Scheduler
 from ...job.variables import compress_counts
-from ...system import settings
+from ...system import procfs, settings
 from ...system.arguments import check_words
 from ...system.ownership import Changes
 from ...system.processes import DEFAULT_GRACE
-from ..protocol.messages import InputOptions, LaunchSpec, OutputOptions, Task
+from ..lifecycle.layout import Layout
+from ..lifecycle.plan import Command, RunPlan, Setting
+from ..protocol import timing
+from ..protocol.messages import (
+    Grace,
+    InputOptions,
+    LaunchSpec,
+    OutputOptions,
+    RunMpi,
+    RunRanks,
+    Task,
+)
 from .context import LaunchContext
-from .options import Command
-
-_CONTAINER_REMOVAL_SECONDS, _KILLING_SECONDS = 5, 1
 
 
 def make_spec(
@@ -29,8 +38,6 @@ def make_spec(
     output: OutputOptions,
     stdin: InputOptions | None = None,
 ) -> LaunchSpec:
-    clean_up = _clean_up_seconds(command, context.scheduler)
-    grace, grace_after_cancel = _grace(command, context.scheduler.kill_wait(), clean_up)
     is_interactive = stdin is not None and not stdin.is_default
     return LaunchSpec(
         id=os.urandom(8).hex(),
@@ -48,13 +55,69 @@ def make_spec(
         variables={**command.variables, "PWD": command.directory},
         container=command.container and command.container.replace(has_stdin=is_interactive),
         output=output,
-        grace=grace,
-        grace_after_cancel=grace_after_cancel,
-        is_grace_given=command.grace is not None,
-        must_clean_up=clean_up > 0,
+        grace=grace_of(context.scheduler, command),
         stdin=stdin,
         binding=command.binding,
     )
+
+
+def attempt_spec(context: LaunchContext, plan: RunPlan, layout: Layout, number: int) -> LaunchSpec:
+    """Return the spec of a `dist_run`'s attempt with that number."""
+    name = plan.log_name or id_for_files(context.job.job_id)
+    output = plan.output.replace(log_prefix=f"{name}.attempt{number}.")
+    retries = plan.retry.tries - 1
+    ranks = RunRanks(
+        plan.framework, number, retries, plan.watches_for_launchers, plan.may_use_lightning
+    )
+    task = RunMpi(plan.mpirun) if plan.mpirun else ranks
+    command = plan.command.with_variables({settings.ATTEMPT: str(number)})
+    spec = make_spec(context, task, command, layout.nodes, output, plan.stdin)
+    spec = spec.replace(uncounted_hosts=layout.uncounted_hosts, may_be_replaced=number <= retries)
+    if plan.service is None:
+        return spec
+
+    from .service import for_attempt  # Most launches have none.
+
+    nodes = describe_nodes(context, layout.service_nodes)
+    return spec.replace(service=for_attempt(plan.service, layout).replace(**nodes))
+
+
+def make_setting(context: LaunchContext, command: Command) -> Setting:
+    """Return what the life cycle needs to know of the job."""
+    job, scheduler, transport = context.job, context.scheduler, context.transport
+    is_from_script = scheduler.script_pid() in (os.getpid(), os.getppid())
+    is_timed = procfs.program(os.getppid()) == "timeout"
+    return Setting(
+        start_timeout=context.start_timeout,
+        node_timeout=context.node_timeout,
+        grace=grace_of(scheduler, command),
+        own_node=job.node_name,
+        job_id=job.job_id,
+        is_batch=job.context == "batch",
+        is_one_machine=scheduler.is_one_machine,
+        is_on_every_node=scheduler.is_on_every_node,
+        signals_all_nodes=scheduler.signals_all_nodes,
+        caller="timeout" if is_timed else "script" if is_from_script else "other",
+        warning_signal=scheduler.warning_signal(),
+        program=transport.program,
+        is_one_step=not transport.has_pipes and transport.sends_commands,
+        runs_epilogs=transport.runs_epilogs,
+        advice=scheduler.advice,
+    )
+
+
+def grace_of(scheduler: Scheduler, command: Command) -> Grace:
+    """Return the grace. A cancelled job keeps all the scheduler's, but for the time to clean up."""
+    clean_up = 0 if scheduler.kills_descendants() else timing.AGAIN
+    if command.container:
+        clean_up = timing.ANSWER
+    if command.grace is not None:
+        return Grace(command.grace, command.grace, is_given=True, must_clean_up=clean_up > 0)
+    kill_wait = scheduler.kill_wait()
+    if not kill_wait or not clean_up:
+        return Grace(DEFAULT_GRACE, max(DEFAULT_GRACE, kill_wait or 0), must_clean_up=clean_up > 0)
+    seconds = max(kill_wait - clean_up, kill_wait / 3)
+    return Grace(min(DEFAULT_GRACE, seconds), seconds, must_clean_up=True)
 
 
 def describe_nodes(context: LaunchContext, nodes: Sequence[Node]) -> dict[str, Any]:
@@ -84,23 +147,3 @@ def fabric_variables(
     presets = [fabric] if isinstance(fabric, (str, os.PathLike)) else fabric
     words = [] if presets is None else check_words("fabric", presets)
     return site_changes(words, context.job, context.env)
-
-
-def _clean_up_seconds(command: Command, scheduler: Scheduler) -> float:
-    """Return how long an agent needs to end what the scheduler would leave behind."""
-    if command.container:
-        return _CONTAINER_REMOVAL_SECONDS
-    return 0 if scheduler.kills_descendants() else _KILLING_SECONDS
-
-
-def _grace(command: Command, kill_wait: float | None, clean_up: float) -> tuple[float, float]:
-    """Return the seconds from SIGTERM to SIGKILL: as a rule, and after a cancel.
-
-    A cancelled job keeps all the time that the scheduler allows, except for the ``clean_up``.
-    """
-    if command.grace is not None:
-        return command.grace, command.grace
-    if not kill_wait or not clean_up:
-        return DEFAULT_GRACE, max(DEFAULT_GRACE, kill_wait or 0)
-    before_clean_up = max(kill_wait - clean_up, kill_wait / 3)
-    return min(DEFAULT_GRACE, before_clean_up), before_clean_up

@@ -112,7 +112,7 @@ class InputFeed:
         if not message.wants_more:
             self._hosts.discard(host)
 
-    def pump(self, running: Set[str], send: Callable[[str, Message], None]) -> list[int]:
+    def pump(self, running: Set[str], send: Callable[[Set[str], Message], None]) -> list[int]:
         """Send the next piece if it is due. Return a descriptor to wait for, if it has not come."""
         is_due = self._read >= self._sent and self._busy.isdisjoint(running)
         if not is_due or self._hosts.isdisjoint(running):
@@ -122,8 +122,7 @@ class InputFeed:
             return [STDIN]
         self._sent += len(data)
         self._busy = self._hosts & running
-        for host in self._busy:
-            send(host, Input(data))
+        send(self._busy, Input(data))
         if not data:
             self._hosts.clear()
         return []

@@ -9,9 +9,8 @@ from contextlib import suppress
 
 from ...errors import DistHelpersError
 from ...system.limits import check_sizes
+from ..protocol import timing
 from ..protocol.lines import LineBuffer
-
-_TERM_SECONDS = 0.5
 
 
 class TransportProcess:
@@ -58,14 +57,11 @@ class TransportProcess:
         lines, _ = self._lines.feed(data)
         return lines.splitlines(keepends=True)
 
-    def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
-
     def close(self, patience: float = 0) -> None:
         """End the process, unless it ends by itself within that many seconds."""
         if not self.has_ended and not self._wait(patience) and self._may_be_signalled:
             self._process.terminate()
-        if not self._wait(_TERM_SECONDS) and self._may_be_signalled:
+        if not self._wait(timing.MOMENT) and self._may_be_signalled:
             self._process.kill()  # It would wait long for a node that does not answer.
             self._process.wait()
         os.close(self._reader)

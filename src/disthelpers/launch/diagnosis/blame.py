@@ -13,6 +13,7 @@ from .causes import (
     cause_of,
     clue_of,
     failed_at,
+    how_it_ended,
     is_done,
     last_state,
     out_of_memory,
@@ -67,6 +68,22 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     if first.process.is_launcher and first.status in _ANY_FAILURE:
         return Verdict("failed", failure)
     return Verdict("failed", failure.replace(status=first.status))
+
+
+def as_stuck(failure: Failure, stuck: ProcessExit) -> Failure:
+    """Return the failure in other words, if its culprit has not really exited."""
+    if how_it_ended(stuck) not in failure.reason or failure.rank != stuck.process.rank:
+        return failure
+    if stuck.clues:
+        reason = failure.reason.replace(how_it_ended(stuck), "has failed, but did not exit")
+        return failure.replace(reason=reason)
+    what = "has left its process group, while the others wait for it"
+    return failure.replace(
+        reason=failure.reason.replace(how_it_ended(stuck), what),
+        cause="program",
+        advice="destroy_process_group() in `finally` can block, and so hide an exception",
+        is_host_suspect=False,
+    )
 
 
 def may_be_a_consequence(exit: ProcessExit) -> bool:

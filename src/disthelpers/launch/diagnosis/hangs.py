@@ -23,6 +23,8 @@ _WAITING_LINE = re.compile(
     r"|Reduce|item|cpu|to|tolist|numpy|synchronize|block_until_ready)\("
     r"|\bfloat\("
 )
+# Of those frames, the ones in which no rank is just waiting for its own GPU or disk.
+_COLLECTIVE = re.compile(r"/torch/(distributed/distributed_c10d|nn/parallel/distributed|autograd/)")
 # Between two ranks, it is normal that one stands at another line than all others.
 _POINT_TO_POINT = re.compile(r"(?i)send|recv|p2p")
 EXITED = "exited"  # The state of a rank that has ended with status 0.
@@ -72,6 +74,18 @@ def find_suspects(
     if are_waiting and not _waits(odd, gave_up):
         return Suspects([odd.rank], "is not where all others spin", bool(usual.stack))
     return None
+
+
+def is_deadlock(rank: int | None, states: Sequence[RankState], world_size: int) -> bool:
+    """Say whether this rank has left its process group while all others wait in a collective."""
+    leaving = {state.rank for state in states if is_leaving(state.stack)}
+    staying = [state for state in states if state.rank not in leaving]
+    are_waiting = all(_waits(state, ()) and _COLLECTIVE.search(state.stack[0]) for state in staying)
+    return len(states) == world_size and rank in leaving and bool(staying) and are_waiting
+
+
+def is_leaving(stack: Sequence[str]) -> bool:
+    return any(frame.startswith("destroy_process_group ") for frame in stack)
 
 
 def _waits(state: RankState, gave_up: Collection[int]) -> bool:

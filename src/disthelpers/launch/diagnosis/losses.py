@@ -1,4 +1,4 @@
-"""Decides which nodes are lost, and whether a launch is cancelled or suspended."""
+"""Says why nodes are lost, and why a launch has been interrupted."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ GAVE_UP = NodeLoss("it lost contact with this host, and ended its ranks", implic
 
 
 def silent_nodes(
-    silence: Mapping[str, float], timeout: float, own_node: str | None
+    heard_at: Mapping[str, float], now: float, timeout: float, own_node: str | None
 ) -> dict[str, NodeLoss]:
     """Return the nodes that are dead or cut off.
 
-    ``silence`` has the seconds since each agent's last message. ``own_node`` is the coordinator's
+    ``heard_at`` has the time of each agent's last message. ``own_node`` is the coordinator's
     node, if it is one of the launch's. When all others are silent, it is the one that is cut off.
     """
-    if max(silence.values(), default=0) < timeout:
+    if min(heard_at.values(), default=now) + timeout > now:
         return {}
-    silent = [host for host, seconds in silence.items() if seconds >= _SILENT_TOGETHER * timeout]
-    if len(silent) > 1 and silence.keys() <= {own_node, *silent}:
+    silent = [host for host, at in heard_at.items() if now - at >= _SILENT_TOGETHER * timeout]
+    if len(silent) > 1 and heard_at.keys() <= {own_node, *silent}:
         loss = NodeLoss(
             "this host lost contact with it", implicates_host=False, is_unreachable=True
         )
@@ -67,27 +67,15 @@ def unconnected_nodes(
     }
 
 
-def is_cancel(signalled: Collection[str], node_count: int) -> bool:
-    """Say whether stop signals for these agents are a cancel, which reaches all of them."""
-    return len(signalled) >= min(2, node_count)
+def cancelled(number: int) -> Verdict:
+    return Verdict("cancelled", Failure(f"cancelled by {signal_name(number)}", 128 + number))
 
 
-def signalled_node(number: int) -> NodeLoss:
-    """Return the loss of a node whose agent alone got a stop signal."""
-    return NodeLoss(f"its agent got {signal_name(number)}")
-
-
-def interruption(cancelled_by: int | None, write_errors: Mapping[int, OSError]) -> Verdict | None:
-    """Return the verdict on a launch that is cancelled, or whose output cannot be written."""
-    if cancelled_by:
-        failure = Failure(f"cancelled by {signal_name(cancelled_by)}", 128 + cancelled_by)
-        return Verdict("cancelled", failure)
-    if not write_errors:
-        return None
-    descriptor, error = next(iter(write_errors.items()))
-    status = 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else 1
+def write_error(descriptor: int, error: OSError) -> tuple[str, int]:
+    """Return the reason and the status of a launch whose output cannot be written."""
     stream = "stderr" if descriptor == STDERR else "stdout"
-    return Verdict("output-failed", Failure(f"cannot write to {stream}: {error.strerror}", status))
+    status = 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else 1
+    return f"cannot write to {stream}: {error.strerror}", status
 
 
 def over_memory(limit: int | None, status: int, advice: str) -> Failure:
@@ -100,8 +88,3 @@ def at_time_limit(cancel: Verdict, advice: str) -> Verdict:
     """Return the verdict on a cancel, given that the job's time limit has caused it."""
     reason = f"{cancel.failure.reason}, as the job has reached its time limit"
     return cancel.replace(failure=cancel.failure.replace(reason=reason, advice=advice))
-
-
-def is_suspended(suspended: Collection[str], running: Collection[str]) -> bool:
-    """Say whether the job is suspended, given the agents that say so and all that still run."""
-    return 2 * len(suspended) > len(running)

@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
+from ...system.clock import countdown
 from ...system.record import Record
 from ..agent.facts import Facts
-from ..coordinator.agent_group import AgentGroup
+from ..coordinator.driver import Driver
+from ..protocol import timing
 from ..protocol.messages import Measure, Measured
 from .results import FAILURE, WARNING, Check, Problem, Problems, make_check
 
 _SLOW, _TOO_SLOW = 0.6, 0.3  # Shares of the usual rate. A link at half its width has 0.5.
-_ROUND_SECONDS = 30  # At most.
 _REMEDY = "have the node's cables, ports and PCIe links checked"
 
 
@@ -26,7 +27,7 @@ class Ring(Record):
 
 
 def measure(
-    agents: AgentGroup,
+    driver: Driver,
     groups: Sequence[Sequence[str]],
     facts: Mapping[str, Facts],
     seconds_left: Callable[[], float],
@@ -36,27 +37,21 @@ def measure(
     rings = [ring for ring in rings if len(ring.nodes) > 1]
     links: dict[tuple[str, str], Measured] = {}
     for step, rounds_left in ((1, 2), (-1, 1)) if rings else ():
-        seconds = min(_ROUND_SECONDS, 0.9 * seconds_left() / rounds_left)
-        deadline, targets = time.monotonic() + 0.8 * seconds, {}
+        seconds = min(timing.CLEAN_UP, 0.9 * seconds_left() / rounds_left)
+        deadline, targets, orders = time.monotonic() + 0.8 * seconds, {}, {}
         for ring in rings:
             for index, node in enumerate(ring.nodes):
                 target = targets[node] = ring.nodes[(index + step) % len(ring.nodes)]
                 address, ports = facts[target].own_address, facts[target].bandwidth_ports
-                agents.send(node, Measure(address, ports, ring.over_rdma, deadline))
-        for node, answer in _answers(agents, set(targets), seconds).items():
+                orders[node] = Measure(address, ports, ring.over_rdma, deadline)
+        answers = driver.ask(orders, Measured, countdown(seconds), is_required=False)
+        for node, answer in answers.items():
             earlier = links.get((node, targets[node]), answer)  # Two nodes have one neighbour each.
             links[node, targets[node]] = max(earlier, answer, key=lambda it: it.gigabits)
     return [
         ring.replace(links={ends: it for ends, it in links.items() if ends[0] in ring.nodes})
         for ring in rings
     ]
-
-
-def _answers(agents: AgentGroup, nodes: set[str], seconds: float) -> dict[str, Measured]:
-    answers = agents.reports(Measured)
-    answers.clear()
-    agents.wait_until(lambda: nodes - agents.lost.keys() <= answers.keys(), seconds)
-    return answers
 
 
 def _ring(group: Sequence[str], facts: Mapping[str, Facts]) -> Ring:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from ...errors import Cancelled
 from ...hostlists import compress_hostlist
 from ...rendezvous.framework_choice import script_to_run
-from ...system.log import STDERR, report_failure, wants_colour
+from ...system.log import STDERR, report, report_failure, wants_colour
 from ...system.record import Record
-from ..coordinator.attempts import RunPlan, use_spare
 from ..coordinator.context import LaunchContext
-from ..coordinator.options import Command
 from ..diagnosis.evidence import Failure
 from ..lifecycle.layout import Layout
+from ..lifecycle.plan import Command, RunPlan
 from ..lifecycle.results import RunResult
+from ..lifecycle.summary import describe_replacement
 from ..protocol.messages import Examine, LaunchSpec
 from .run import examination_spec, examine
 
@@ -63,5 +63,6 @@ def check_before_launch(
         if not layout.spare_for(host):
             failure = Failure(f"the check failed on {compress_hostlist(result.bad_nodes)}", 1)
             return RunResult(1, "check-failed", failure, result.exclude)
-        layout = use_spare(layout, host)
+        report(describe_replacement(layout, host))
+        layout = layout.with_spare_for(host)
     return CheckedLayout(layout, result.exclude)

@@ -174,7 +174,7 @@ class Problem(Record):
     implicates_nodes: bool = True
 
 
-Problems = Iterable[tuple[str, Problem]]  # Each with its node.
+Problems = Iterator[tuple[str, Problem]]  # Each with its node.
 
 
 def make_check(name: str, summary: str, problems: Iterable[tuple[str, Problem]]) -> Check:

@@ -8,21 +8,21 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
-from ...errors import Cancelled
 from ...job import Node
 from ...rendezvous.framework_choice import script_to_run
 from ...system import arguments, network
 from ...system.clock import countdown
-from ...system.signals import signal_name
 from ..agent.facts import Facts
 from ..agent.probe import whom_to_call
-from ..coordinator.agent_group import AgentGroup
 from ..coordinator.context import LaunchContext, launch_context
-from ..coordinator.options import AgentOptions, Command, parse_hosts, parse_place
+from ..coordinator.driver import Driver
+from ..coordinator.options import AgentOptions, parse_hosts, parse_place
 from ..coordinator.planning import find_layout
-from ..coordinator.spec import fabric_variables, make_spec
+from ..coordinator.spec import fabric_variables, make_setting, make_spec
 from ..diagnosis.evidence import NodeLoss
+from ..lifecycle.coordinator import Lifecycle
 from ..lifecycle.layout import Placement
+from ..lifecycle.plan import Command
 from ..protocol.messages import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
 from .bandwidth_check import bandwidth_check, measure
 from .network_checks import network_checks
@@ -105,30 +105,26 @@ def dist_doctor(
     with launch_context(AgentOptions(srun_args, timeout, place=place), cancel) as context:
         no_command = Command((), directory, fabric_variables(context, fabric))
         if context.scheduler.is_on_every_node:
-            return _examine_with_peers(context, placement, task, no_command)
+            return _examine_on_every_node(context, placement, task, no_command)
         layout = find_layout(context, placement, no_command, seconds_left() / 3)
         return examine(context, layout.nodes, task, no_command, seconds_left())
 
 
-def _examine_with_peers(
+def _examine_on_every_node(
     context: LaunchContext, placement: Placement, task: Examine, command: Command
 ) -> DoctorResult:
     """Take our part where each node makes this call. The time-out begins when all have joined."""
-    from ..peers.follower import Follower  # Slow to import.
-    from ..peers.head import lead
-    from ..peers.join import plan_joining
+    from ..coordinator.follower import Follower  # Slow to import.
+    from ..coordinator.head import lead, plan_joining
 
     work = "the doctor with --bandwidth" if task.bandwidth else "the doctor"
-    joining = plan_joining(context, placement, work)
+    request = plan_joining(context, placement, work)
     if context.job.node_rank:
         spec = examination_spec(context, task, command, nodes=())
-        return doctor_result_from_json(Follower(context, joining, lambda _: spec).follow())
-    with lead(context, joining) as launch:
-        nodes = launch.context.job.nodes
-        result = launch.result = examine(
-            launch.context, nodes, task, command, context.start_timeout
-        )
-    return result
+        return doctor_result_from_json(Follower(context, request, lambda _: spec).follow())
+    return lead(
+        context, request, lambda it: examine(it, it.job.nodes, task, command, it.start_timeout)
+    )
 
 
 def examination_spec(
@@ -147,16 +143,16 @@ def examine(
     for node in nodes:
         components.setdefault(context.transport.component(node.name), []).append(node)
     seconds_left = countdown(timeout)
-    with AgentGroup(context, spec, hosts) as agents:
-        facts = _gather_facts(agents, seconds_left)
+    setting = make_setting(context, command.replace(grace=0))
+    lifecycle = Lifecycle(setting, hosts, total_timeout=timeout, earlier_signal=context.stop_signal)
+    with Driver(context, lifecycle, lambda: spec) as driver:
+        facts = _gather_facts(driver, hosts, seconds_left)
         names = [[node.name for node in group] for group in components.values()]
-        rings = measure(agents, names, facts, seconds_left) if task.bandwidth else None
-        agents.stop(at_most=seconds_left())
-    if number := agents.cancelled_by:
-        raise Cancelled(signal_name(number), number)
+        rings = measure(driver, names, facts, seconds_left) if task.bandwidth else None
+    driver.raise_if_cancelled()
 
     everyone = f"from all {len(hosts)} node(s)"
-    checks = [make_check(ANSWER, everyone, _silent_nodes(context, agents, facts))]
+    checks = [make_check(ANSWER, everyone, _silent_nodes(context, hosts, lifecycle.lost, facts))]
     if facts and (len(hosts) > 1 or facts[hosts[0]].interface_problem):
         checks += network_checks(facts)
     if rings is not None:
@@ -170,33 +166,36 @@ def examine(
     return make_result(len(hosts), checks, advice)
 
 
-def _gather_facts(agents: AgentGroup, seconds_left: Callable[[], float]) -> dict[str, Facts]:
+def _gather_facts(
+    driver: Driver, hosts: Sequence[str], seconds_left: Callable[[], float]
+) -> dict[str, Facts]:
     """Return the facts of the nodes that answer. Each stage leaves some time for the next."""
-    if not agents.start(lambda: seconds_left() / 2, need_all=False):
-        return {}
-    ready = agents.gather(Ready, seconds_left() / 2, need_all=False)
-    answering = [host for host in agents.hosts if host in ready]
+    ready = driver.ask(dict.fromkeys(hosts), Ready, lambda: seconds_left() / 2)
+    answering = [host for host in hosts if host in ready]
     endpoints = {host: endpoint for host in answering if (endpoint := ready[host].endpoint)}
     callees = whom_to_call(list(endpoints))
     deadline = time.monotonic() + _PROBING_SHARE * seconds_left()
-    for host in answering:
-        agents.send(
-            host, Probe({name: endpoints[name] for name in callees.get(host, ())}, deadline)
-        )
-    reports = agents.gather(Examined, _REPORTING_SHARE * seconds_left(), need_all=False)
-    return {host: Facts(**reports[host].facts) for host in agents.hosts if host in reports}
+    orders = {
+        host: Probe({name: endpoints[name] for name in callees.get(host, ())}, deadline)
+        for host in answering
+    }
+    reports = driver.ask(orders, Examined, lambda: _REPORTING_SHARE * seconds_left())
+    return {host: Facts(**reports[host].facts) for host in hosts if host in reports}
 
 
 def _silent_nodes(
-    context: LaunchContext, agents: AgentGroup, facts: Mapping[str, Facts]
+    context: LaunchContext,
+    hosts: Sequence[str],
+    lost: Mapping[str, NodeLoss],
+    facts: Mapping[str, Facts],
 ) -> Problems:
-    here, advice, lost = context.job.node_name, context.scheduler.advice, agents.lost
+    here, advice = context.job.node_name, context.scheduler.advice
     down = network.down_interfaces(network.local_addresses())
-    if here and here in agents.hosts and down and not facts:  # Then we could reach nobody.
+    if here and here in hosts and down and not facts:  # Then we could reach nobody.
         text = f"no node answers, and {down[0]} is down here"
         yield here, Problem(FAILURE, text, "bring the link up")
         return
-    for host in agents.hosts:
+    for host in hosts:
         if host not in facts:
             loss = lost.get(host) or NodeLoss("its agent ended early")
             is_suspect = bool(facts) and loss.implicates_host

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 
-from .frames import decode, encode
+from .frames import decode
 from .messages import Message
 
 
@@ -28,6 +28,7 @@ class Connection:
         self._greeting = greeting
         self.reader, self.writer = reader, writer
         self.has_ended = False  # The other side has hung up, and all that it said has been read.
+        self.was_reset = False  # Then it is not known whether the other side has hung up.
         self._scratch = scratch
         self._received = bytearray()
         self._unsent: deque[memoryview] = deque()
@@ -39,9 +40,6 @@ class Connection:
     def has_unsent(self) -> bool:
         """Whether `flush` should be called once `writer` has room."""
         return bool(self._unsent)
-
-    def send(self, message: Message) -> None:
-        self.flush(encode(message))
 
     def flush(self, more: bytes = b"") -> None:
         """Add encoded messages to those that wait, and write as much as there is room for."""
@@ -55,7 +53,8 @@ class Connection:
                         self._unsent.appendleft(rest)
             except BlockingIOError:
                 pass
-            except OSError:  # The other side is gone, which `receive` will find out.
+            except OSError as error:  # The kernel tells only once, so `receive` will not hear why.
+                self.was_reset |= not isinstance(error, BrokenPipeError)
                 self._unsent.clear()
 
     def receive(self) -> list[Message]:
@@ -64,9 +63,12 @@ class Connection:
             size = os.readv(self.reader, [self._scratch])
         except BlockingIOError:
             return []
-        except OSError:
+        except OSError as error:
             size = 0
-        self.has_ended = size == 0
+            self.was_reset |= not isinstance(error, BrokenPipeError)
+        if not size:
+            with self._sending:  # Another thread may be about to note a reset.
+                self.has_ended = True
         self._received += self._scratch[:size]
         if self._greeting:
             _, found, rest = self._received.partition(self._greeting)
@@ -75,12 +77,6 @@ class Connection:
                 return []
             self._received, self._greeting = rest, b""
         return decode(self._received)
-
-    def close(self) -> None:
-        """Close a socket. Whatever another thread then sends is dropped."""
-        with self._sending:
-            os.close(self.writer)
-            self.writer = -1
 
     def _write(self, data: memoryview) -> int:
         return os.write(self.writer, data)

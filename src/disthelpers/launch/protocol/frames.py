@@ -8,13 +8,25 @@ from __future__ import annotations
 
 import json
 
+from ... import __version__
 from ...errors import DistHelpersError, quoted
-from ...rendezvous.frameworks import Peer
+from ...rendezvous.frameworks import WorkerNode
 from ...rendezvous.head import Endpoint
 from ...system.log import STDERR, STDOUT
 from ...system.record import Record
 from ..diagnosis.evidence import Clue, OomKill, Process, ProcessExit, RankState, Usage, WorkerExit
-from .messages import Input, InputOptions, Message, Output, OutputOptions, PeerFacts, Service, Task
+from .messages import (
+    Grace,
+    Hello,
+    Input,
+    InputOptions,
+    Message,
+    NodeCall,
+    Output,
+    OutputOptions,
+    Service,
+    Task,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +40,9 @@ _PARTS = (
     InputOptions,
     OutputOptions,
     Endpoint,
-    Peer,
-    PeerFacts,
+    WorkerNode,
+    Grace,
+    NodeCall,
     Service,
     Process,
     ProcessExit,
@@ -85,6 +98,8 @@ def _record(fields: dict[str, Any]) -> object:
     if _TYPE_KEY not in fields:
         return fields
     name = fields.pop(_TYPE_KEY)
+    if name == "Hello" and fields["version"] != __version__:
+        return Hello(fields["host"], fields["version"])
     if name in ("Container", "Mount"):
         from ..containers import request  # Most launches have no container.
 

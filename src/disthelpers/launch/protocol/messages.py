@@ -20,9 +20,9 @@ Each agent has a connection of its own. A launch of ranks goes like this::
          | <----------- Inspected ------------ |  each rank's state and stack
          | -------------- Stop --------------> |  at the end, or after a failure or a cancel
          | <-------------- Done -------------- |  nothing of the launch is left on the node
-         x                                        when all are done, the coordinator hangs up
+         | ------------- Release ------------> |  when all are done
 
-All along, the agent sends `Heartbeat` and the coordinator answers with `HeartbeatReply`.
+All along, the agent sends `Heartbeat`, and the coordinator answers with one of its own.
 
 The coordinator always reads every connection, and credit limits the output that is under way. So
 when nobody reads our output, the ranks wait, but no other message does.
@@ -33,7 +33,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ... import __version__
-from ...rendezvous.frameworks import Peer
+from ...rendezvous.frameworks import WorkerNode
 from ...rendezvous.head import Endpoint
 from ...system.record import Record
 from ..diagnosis.evidence import ProcessExit, RankState
@@ -45,9 +45,7 @@ if TYPE_CHECKING:
     from ...system.literals import Binding, FrameworkName, ServiceName
     from ..containers.request import Container
 
-INSPECTION_SECONDS = 12  # The deadline for `Inspected`.
 NODE_FIELDS = ("hosts", "slots", "gpus", "cpus", "first_hosts")  # Of a spec, and of a service.
-HEARTBEATS = 12  # How many an agent sends in one node time-out.
 
 # An agent that cannot connect prints this on stderr, between its node's name and the reason.
 CANNOT_CONNECT = "cannot connect to the coordinator"
@@ -99,6 +97,8 @@ class CountGpus(Task):
 class Sweep(Task):
     """End what a killed agent of this same launch has left behind."""
 
+    grace: float
+
 
 class OutputOptions(Record):
     label: bool = True
@@ -132,7 +132,7 @@ class Service(Record):
     gpus: str = ""
     cpus: str = ""
     first_hosts: Sequence[str] = ()
-    peers: Sequence[str] = ()  # Two of the whole launch's nodes, if it has several.
+    other_nodes: Sequence[str] = ()  # Two of the whole launch's nodes, if it has several.
     ports: Sequence[int] = ()  # To choose from.
     secret: str = ""
 
@@ -140,24 +140,45 @@ class Service(Record):
     def title(self) -> str:
         return self.name or "the service"
 
-    def peer_of(self, host: str) -> str | None:
-        return next((other for other in self.peers if other != host), None)
+    def other_than(self, host: str) -> str | None:
+        return next((other for other in self.other_nodes if other != host), None)
 
 
-class PeerFacts(Record):
-    """How a node that runs the command by itself presents itself to the head."""
+class Grace(Record):
+    """The time from SIGTERM to SIGKILL."""
 
-    identity: str  # Random, and new for each call.
+    seconds: float
+    after_cancel: float  # If the scheduler ends the job, or will not end it at all.
+    is_given: bool = False  # The user has set it, so it holds after any cancel.
+    must_clean_up: bool = False  # If the scheduler killed the agents, something would be left.
+
+
+class NodeCall(Record):
+    """How a node that runs the command by itself presents itself and its launch to the head."""
+
     hostname: str
     nodes: int  # How many it was told that there are.
     slots: int
     gpus: int | None
+    user: str
+    job_id: str | None
     work: str  # What kind of launch it is part of.
-    command: int  # A checksum of its command line.
+    name: str | None  # The user's for the launch. It stands in for the next two.
+    number: int | None  # Which of its script's launches this is, if it has a script.
+    command: str  # A digest.
 
 
 class Message(Record):
     """The base of all messages."""
+
+
+class Heartbeat(Message):
+    """A sign of life from either side, with its counts of messages. `Session` explains them."""
+
+    sent: int  # The number of the sender's next message.
+    received: int
+    time: float  # The sender's monotonic clock. Agents date their reports by the coordinator's.
+    echo: float  # The other side's time in its last heartbeat. An agent's lease starts there.
 
 
 # From the coordinator
@@ -181,15 +202,14 @@ class LaunchSpec(Message):
     variables: Mapping[str, str | None]  # For the commands. None unsets one.
     container: Container | None
     output: OutputOptions
-    grace: float  # Seconds from SIGTERM to SIGKILL.
-    grace_after_cancel: float  # The same, if the scheduler ends the job or will not end it at all.
-    is_grace_given: bool = False  # The user has set it, so it holds after any cancel.
-    must_clean_up: bool = False  # If the scheduler killed the agents, something would be left.
+    grace: Grace
     stdin: InputOptions | None = None
     binding: Binding = "none"
     node_rank: int = 0  # With it, an agent need not expand the hostlist.
     service: Service | None = None
     uncounted_hosts: Sequence[str] = ()  # They did not answer, so their GPUs are assumed.
+    may_be_replaced: bool = False  # Another attempt can follow.
+    earlier_ids: Sequence[str] = ()  # Of attempts that may have left processes.
     sealed: str = ""  # Over TCP, the whole spec in encrypted form.
 
     def as_seen_by_service(self, node_rank: int) -> LaunchSpec:
@@ -225,7 +245,7 @@ class LaunchSpec(Message):
 
 class Start(Message):
     head: Endpoint
-    peers: Sequence[Peer] = ()  # Only for a framework that needs every node's port.
+    worker_nodes: Sequence[WorkerNode] = ()  # Only for a framework that needs every node's port.
 
 
 class StartService(Message):
@@ -266,6 +286,7 @@ class SendSignal(Message):
     """Pass this warning signal on to the ranks."""
 
     signal: int
+    time: float  # When the coordinator heard of it.
 
 
 class Stop(Message):
@@ -292,8 +313,22 @@ class Paused(Message):
     """The user has stopped the coordinator with Ctrl-Z, so its silence means nothing."""
 
 
-class HeartbeatReply(Message):
-    time: float  # The coordinator's monotonic clock, by which agents date their reports.
+class Release(Message):
+    """The agent is to exit. If it still has processes, it has been given up, and kills them."""
+
+
+class Refused(Message):
+    """The answer to a `Hello` that is not of this launch, or no longer."""
+
+    reason: str
+    status: int = 1
+    is_final: bool = True
+
+
+class StartAgent(Message):
+    """For a node that runs the command by itself: answer with `AgentStarted`, and await a spec."""
+
+    number: int
 
 
 class Finish(Message):
@@ -308,13 +343,31 @@ class Finish(Message):
 
 
 class Hello(Message):
-    """The first message on a connection."""
+    """The first message on a connection. Of another version's, only these two fields are read."""
 
     host: str
-    # A check-in is a heartbeat on a connection of its own, for when the usual one is stuck.
-    is_check_in: bool = False
     version: str = __version__
-    peer: PeerFacts | None = None  # With these, `host` is a node's rank.
+    identity: str = ""  # Random, and the same on all connections of one process.
+    is_resuming: bool = False
+    call: NodeCall | None = None  # With this, `host` is a node's rank.
+
+
+class AgentStarted(Message):
+    """The answer to `StartAgent`. All that has come before it is of an earlier agent."""
+
+    number: int
+
+
+class AgentEnded(Message):
+    """On a node that runs the command by itself, the agent has ended before it was done."""
+
+
+class OutputLost(Message):
+    """The ranks' output cannot be written."""
+
+    reason: str
+    status: int
+    is_bearable: bool  # Only some is lost, so the ranks may go on.
 
 
 class Cancel(Message):
@@ -335,10 +388,6 @@ class Counted(Message):
     """The answer to `CountGpus`."""
 
     gpus: int
-
-
-class Heartbeat(Message):
-    """The agent is alive."""
 
 
 class Ready(Message):
@@ -400,6 +449,13 @@ class TimedOut(Message):
     """A rank has printed that it has waited too long for the others."""
 
 
+class Stuck(Message):
+    """A rank seems to have failed, but does not exit."""
+
+    exit: ProcessExit  # As if it had.
+    has_raised: bool  # Otherwise it is leaving its process group, which may just take long.
+
+
 class Inspected(Message):
     states: Sequence[RankState]
     is_final: bool  # It answers the final `Inspect`.
@@ -420,7 +476,11 @@ class Measured(Message):
 
 
 class GaveUp(Message):
-    """The agent's heartbeats have gone unanswered for the node time-out, so it ends its ranks."""
+    """The agent's heartbeats have gone unanswered for the node time-out, so it kills its ranks."""
+
+
+class WritingLogs(Message):
+    """All the agent's processes have ended, but their logs wait for the file system."""
 
 
 class Done(Message):

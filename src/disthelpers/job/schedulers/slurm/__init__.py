@@ -11,7 +11,7 @@ from functools import cached_property
 from ....errors import quoted
 from ...model import Job, Node, with_facts
 from ...variables import Environment, bad_variable, first_set, number, optional_number, parse_counts
-from ..base import QUERY_TIMEOUT, Advice, Scheduler, Standing, TaskLayout
+from ..base import QUERY_TIMEOUT, Advice, JobState, Scheduler, TaskLayout
 from . import variables
 
 TYPE_CHECKING = False
@@ -47,7 +47,7 @@ class Slurm(Scheduler):
     name = "slurm"
     transports = ("srun", "ssh")
     launcher = "srun"
-    signals_all_nodes = True
+    signals_all_nodes = reports_cancels = True
     advice = _ADVICE
     variable_prefixes = ("SLURM_", "SLURMD_")
     private_variables = ("SLURM_CONF", "SLURM_JWT")
@@ -150,12 +150,12 @@ class Slurm(Scheduler):
 
         return kill_wait(self.env)
 
-    def standing(self, timeout: float) -> Standing | None:
+    def query_job_state(self, timeout: float) -> JobState | None:
         from .batch_script import earliest_warning
-        from .scontrol import show_standing
+        from .scontrol import show_job_state
 
         job_id, seconds = str(variables.job_id(self.env)), earliest_warning(self.env, self.origin)
-        return show_standing(job_id, self.restart_count(), seconds, timeout)
+        return show_job_state(job_id, self.restart_count(), seconds, timeout)
 
     def requested_nodes(self, job: Job) -> list[Node] | None:
         if not first_set(self.env, *variables.PLACEMENT):
@@ -252,8 +252,8 @@ class Slurm(Scheduler):
 
     def missed_warning(self) -> int | None:
         asked = self._warning
-        standing = self.standing(self.timeout) if asked else None
-        return asked.number if asked and standing and asked.is_past(standing) else None
+        state = self.query_job_state(self.timeout) if asked else None
+        return asked.number if asked and state and asked.is_past(state) else None
 
     def has_running_launches(self, job: Job) -> bool:
         from .scontrol import has_running_steps

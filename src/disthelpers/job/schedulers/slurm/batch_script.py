@@ -10,7 +10,7 @@ from ....system import files
 from ....system.record import Record
 from ....system.signals import signal_name, signal_number
 from ...variables import Environment
-from ..base import Standing
+from ..base import JobState
 from .origin import Origin
 from .scontrol import JobRecord
 
@@ -23,10 +23,10 @@ class WarningSignal(Record):
     seconds: int  # Before the time limit.
     is_for_script: bool  # It goes to the batch shell alone.
 
-    def is_past(self, standing: Standing) -> bool:
+    def is_past(self, state: JobState) -> bool:
         """Say whether Slurm has sent it by now, and could have sent it later than at the start."""
-        left = standing.seconds_left
-        return left + _CHECK_SECONDS / 2 < self.seconds < left + standing.seconds_run
+        left = state.seconds_left
+        return left + _CHECK_SECONDS / 2 < self.seconds < left + state.seconds_run
 
 
 def warning_signal(env: Environment, origin: Origin) -> WarningSignal | None:

@@ -12,7 +12,7 @@ from ....hostlists import expand_hostlist
 from ....system.clock import FOREVER, countdown
 from ....system.log import warn
 from ....system.record import Record
-from ..base import Standing
+from ..base import JobState
 
 SOURCE = "scontrol show job"
 _REQUEUE_SECONDS = 60
@@ -61,10 +61,10 @@ def running_job_id(name: str, timeout: float) -> str | None:
     return name if name in running else running[0] if running and not name.isdigit() else None
 
 
-def show_standing(
+def show_job_state(
     job_id: str, restarts: int, warning_seconds: int, timeout: float
-) -> Standing | None:
-    """Return the standing of the job's run that began after that many restarts.
+) -> JobState | None:
+    """Return the state of the job's run that began after that many restarts.
 
     Its warning signal is due ``warning_seconds`` before the end at the earliest.
     """
@@ -77,13 +77,13 @@ def show_standing(
         return None
     state, is_requeued, end = found[1], int(found[2]) > restarts, found[4]
     if is_requeued or state not in ("RUNNING", "SUSPENDED", "RESIZING", "SIGNALING"):
-        return Standing(0, is_ending=True, is_requeued=is_requeued, ends_soon=True)
+        return JobState(0, is_ending=True, is_requeued=is_requeued, ends_soon=True)
     left = max(0, int(end) - time.time()) if end.isdecimal() else FOREVER
     is_preempted = re.search(
         r"^ +(\S+ )?PreemptTime=\d", record.partition("\nJobId=")[0], re.MULTILINE
     )
     run = time.time() - int(found[3]) if found[3].isdecimal() else 0
-    return Standing(
+    return JobState(
         left, seconds_run=run, is_preempted=bool(is_preempted), ends_soon=left <= warning_seconds
     )
 

@@ -14,7 +14,7 @@ from .agent import Agent
 from .node import NodeContext
 
 
-def look_for_launchers(agent: Agent, node: NodeContext) -> bool:
+def warn_of_nested_launcher(agent: Agent, node: NodeContext) -> bool:
     """Look at this node's processes once, and say whether there is no need to look again.
 
     The attempt fails if the launchers are seen to waste GPUs, or to train separate copies.

@@ -1,0 +1,83 @@
+"""The words in which people are told what a launch starts, and how it went."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ...hostlists import compress_hostlist
+from ...job.schedulers import Advice
+from ...system import log
+from ..diagnosis.causes import doubt_about_saving
+from ..diagnosis.evidence import Failure
+from ..diagnosis.folding import fold, sorted_hostlist
+from ..diagnosis.stacks import stack_rows
+from .events import Log
+from .layout import Layout
+from .plan import RunPlan, Setting
+from .results import Attempt
+from .verdict import AttemptRecord
+
+_LONGEST_HOSTLIST = 60
+_ADVICE = {
+    "program": "this looks like a fault of the program or its input, and not of a node",
+    "memory": "use a smaller batch or fewer data loaders, or spread the work over more nodes",
+    "hardware": "tell your site's administrators, with that line",
+    "network": "`dist_doctor` checks the nodes' links",
+}
+
+
+def comments(record: AttemptRecord, attempt: Attempt, setting: Setting) -> Iterator[Log]:
+    """Yield what is to be said when an attempt has ended."""
+    if attempt.failure is None:
+        reasons = ((host, loss.reason) for host, loss in record.lost.items())
+        for reason, where in fold(reasons).items():
+            yield Log(log.WARNING, f"{where}, after all ranks had succeeded: {reason}")
+        return
+    number = record.requeue_signal
+    if record.has_started and attempt.outcome == "cancelled":
+        if setting.job_id and record.cancelled_by:
+            yield Log(log.NOTICE, f"after the signal, {record.endings}")
+    elif record.has_started and number:
+        doubt = doubt_about_saving(record.exits, record.process_count, number)
+        if doubt:
+            yield Log(log.WARNING, doubt)
+    yield from describe_failure(attempt.failure)
+
+
+def describe_failure(failure: Failure) -> Iterator[Log]:
+    """Yield what has happened, where the ranks stood, what was printed, and what to do."""
+    heading, lines, rows = failure.reason, failure.last_lines, stack_rows(failure.stacks)
+    if failure.cause == "hang":  # The lines are a waiting rank's.
+        lines = lines[-1:]
+    elif lines:
+        heading += "; its last lines:"
+        if len(rows) == 1 and any('File "' in line for line in lines):  # They show the same stack.
+            rows = []
+    yield Log(log.FAILURE, "\n".join([heading, *(f"  | {line}" for line in lines), *rows]))
+    if advice := failure.advice or _ADVICE.get(failure.cause):
+        yield Log(log.NOTICE, advice)
+
+
+def describe_exclusion(advice: Advice, hosts: Sequence[str]) -> str | None:
+    if not hosts or not advice.exclude:
+        return None
+    return f"if the hardware is at fault, {advice.exclude.format(hosts=sorted_hostlist(hosts))}"
+
+
+def describe_replacement(layout: Layout, host: str) -> str:
+    return f"{layout.with_spare_for(host).all_hosts[layout.all_hosts.index(host)]} replaces {host}"
+
+
+def describe_launch(plan: RunPlan, layout: Layout, presets: Sequence[str]) -> str:
+    """Return the one line that says what a launch starts."""
+    ranks, where = _counted(sum(plan.counts(layout)), "rank"), describe_hosts(layout.hosts)
+    return f"starting {ranks} on {where} {plan.starter}, fabric {'+'.join(presets) or 'none'}"
+
+
+def describe_hosts(hosts: Sequence[str]) -> str:
+    hostlist, count = compress_hostlist(hosts), _counted(len(hosts), "node")
+    return f"{count} ({hostlist})" if len(hostlist) <= _LONGEST_HOSTLIST else count
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,0 +1,179 @@
+"""How an attempt has ended: one pure function of all that is known of it."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Mapping, Sequence
+
+from ...job.schedulers import Advice, JobState
+from ...job.transports import OverMemory
+from ...system.record import Record
+from ...system.signals import signal_name
+from ..diagnosis import blame, causes, losses
+from ..diagnosis.evidence import Evidence, Failure, NodeLoss, ProcessExit, RankState, Verdict
+from ..protocol import timing
+from .layout import Layout
+from .plan import RunPlan
+from .results import Attempt, RankResult
+
+_UNEXPLAINED = Verdict("failed", Failure("the agents ended without reporting every rank", 1))
+
+
+class AttemptRecord(Record):
+    plan: RunPlan
+    layout: Layout
+    exits: Sequence[ProcessExit] = ()
+    stuck: ProcessExit | None = None  # It stands for a rank that has failed, but did not exit.
+    lost: Mapping[str, NodeLoss] = {}
+    states: Sequence[RankState] = ()  # From every look at the ranks.
+    has_started: bool = False
+    has_succeeded: bool = False  # Every process has exited with 0, and by itself.
+    limit: Verdict | None = None  # The one that has ended the attempt.
+    is_out_of_time: bool = False
+    is_quiet: bool = True
+    stopped_at: float = math.inf  # On the monotonic clock.
+    interruption: Verdict | None = None
+    lost_output: Verdict | None = None
+    cancelled_by: int | None = None
+    over_memory: OverMemory | None = None
+    has_reached_time_limit: bool = False
+    is_aborted: bool = False  # The scheduler has ended the step, for the loss of a node or a link.
+    warning: int | None = None
+    saved_for: int | None = None  # The job's warning, if the ranks ended in their time to save.
+    requeue_signal: int | None = None
+    is_requeued: bool = False
+    job_state: JobState | None = None
+
+    @property
+    def process_count(self) -> int:
+        return sum(self.plan.process_counts(self.layout))
+
+    @property
+    def endings(self) -> str:
+        if not self.has_started:
+            return "no rank had started"
+        return causes.describe_endings(self.exits, self.process_count)
+
+
+def verdict_on(record: AttemptRecord, advice: Advice) -> Verdict | None:
+    """Return how the attempt has ended, or None for a success."""
+    if verdict := _requeue_verdict(record):
+        return verdict
+    if record.over_memory and not record.has_succeeded:
+        status = 128 + (record.cancelled_by or signal.SIGKILL)
+        failure = losses.over_memory(record.over_memory.limit, status, advice.more_memory)
+        return Verdict("cancelled" if record.cancelled_by else "failed", failure)
+    if verdict := record.interruption:
+        is_late = record.has_reached_time_limit
+        return losses.at_time_limit(verdict, advice.more_time) if is_late else verdict
+    if record.has_succeeded:  # Trouble with the clean-up must not make the work run again.
+        return record.lost_output or _may_have_only_saved(record.saved_for)
+    if record.limit and record.limit.outcome == "not-started":
+        return record.limit
+    return _diagnose(record)
+
+
+def _requeue_verdict(record: AttemptRecord) -> Verdict | None:
+    """Return the verdict if a signal of ``--requeue-on`` decides it. A real cancel does not."""
+    number, state, requeue = record.requeue_signal, record.job_state, record.plan.requeue
+    is_only_warned = record.cancelled_by in requeue.signals and state and not state.is_ending
+    if number is None or (record.cancelled_by and not is_only_warned and not record.is_requeued):
+        return None
+    name, status = signal_name(number), 128 + number
+    if requeue.obstacle and not record.is_requeued:
+        reason = f"not requeued after {name}, as {requeue.obstacle.failure.reason}"
+        return Verdict(requeue.obstacle.outcome, Failure(f"{reason}; {record.endings}", status))
+    return Verdict("requeued", Failure(f"requeued after {name}; {record.endings}", status))
+
+
+def _may_have_only_saved(number: int | None) -> Verdict | None:
+    if number is None:
+        return None
+    name = signal_name(number)
+    reason = f"the ranks exited after the job's warning, {name}, so they may have only saved"
+    advice = f"to have the job go on, add --requeue-on {name.removeprefix('SIG')}"
+    return Verdict("cancelled", Failure(f"{reason} their work", 128 + number, advice=advice))
+
+
+def _diagnose(record: AttemptRecord) -> Verdict:
+    hosts, exits = record.layout.all_hosts, record.exits
+    if record.is_aborted and record.lost:  # Then it is the scheduler that has killed ranks.
+        exits = [exit for exit in exits if exit.signal != signal.SIGKILL]
+    if record.stuck:
+        exits = [record.stuck, *(it for it in exits if it.process != record.stuck.process)]
+    evidence = Evidence(
+        exits=exits,
+        losses=record.lost,
+        counts=dict.fromkeys(hosts, 0) | dict(zip(hosts, record.plan.counts(record.layout))),
+        states=_best_states(record.states, record.stopped_at),
+        stopped_at=record.stopped_at,
+        limit_reached=record.limit,
+        is_out_of_time=record.is_out_of_time,
+        is_quiet=record.is_quiet,
+    )
+    if record.plan.service:
+        return blame.diagnose_with_service(evidence, record.has_started) or _UNEXPLAINED
+    verdict = blame.diagnose(evidence) or _UNEXPLAINED
+    if record.stuck and verdict.outcome == "failed":
+        verdict = verdict.replace(failure=blame.as_stuck(verdict.failure, record.stuck))
+    if record.warning and verdict.failure.status == 128 + record.warning:
+        remedy = f"the program has no handler for {signal_name(record.warning)}"
+        failure = verdict.failure.replace(is_host_suspect=False, advice=remedy)
+        return verdict.replace(failure=failure)
+    return verdict
+
+
+def _best_states(states: Sequence[RankState], now: float) -> list[RankState]:
+    """Return a state for each rank: with a stack if possible, and the first that is fresh.
+
+    A rank that comes too late soon moves on, but an old look may be of another time-out.
+    """
+
+    def worth(state: RankState) -> tuple[bool, bool, float]:
+        is_fresh = now - state.time < timing.LEASE
+        return bool(state.stack), is_fresh, -state.time if is_fresh else state.time
+
+    return list({state.rank: state for state in sorted(states, key=worth)}.values())
+
+
+def attempt_result(record: AttemptRecord, advice: Advice, number: int, seconds: float) -> Attempt:
+    verdict = verdict_on(record, advice)
+    ranks = (_rank_result(exit) for exit in record.exits if exit.process.rank is not None)
+    return Attempt(
+        number=number,
+        outcome=verdict.outcome if verdict else "succeeded",
+        status=verdict.failure.status if verdict else 0,
+        seconds=round(seconds, 3),
+        hosts=tuple(record.layout.all_hosts),
+        failure=verdict.failure if verdict else None,
+        ranks=tuple(sorted(ranks, key=lambda result: result.rank)),
+    )
+
+
+def _rank_result(exit: ProcessExit) -> RankResult:
+    name = signal_name(exit.signal) if exit.signal else None
+    usage = vars(exit.usage) if exit.usage else {}
+    return RankResult(exit.process.rank or 0, exit.host, exit.status, name, **usage)
+
+
+def clear_suspects_of_repeated_failures(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Suspect no node for an unexplained failure that has followed a rank to another node."""
+
+    def kind(attempt: Attempt) -> object:
+        failure = attempt.failure
+        if not failure or failure.cause != "unknown" or attempt.outcome != "failed":
+            return attempt.number
+        return failure.status, failure.last_lines[-1:]
+
+    hosts: dict[object, set[str | None]] = {}
+    for attempt in attempts:
+        hosts.setdefault(kind(attempt), set()).add(
+            attempt.failure.host if attempt.failure else None
+        )
+    return [
+        attempt.replace(failure=attempt.failure.replace(is_host_suspect=False))
+        if attempt.failure and len(hosts[kind(attempt)]) > 1
+        else attempt
+        for attempt in attempts
+    ]
