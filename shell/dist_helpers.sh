@@ -341,20 +341,27 @@ _disthelpers_supervise() {
     [ -n "${ZSH_VERSION-}" ] || eval "$_disthelpers_traps"
 }
 
-# Prints the process id of this subshell, and then becomes Python with the output of the caller.
+# Prints the process id of this subshell, and then becomes Python with the output of the caller. Python
+# closes the pipe when it is ready for signals.
 _disthelpers_start() {
     trap "" INT QUIT USR1 USR2 ALRM XCPU # These would kill Python as it starts.
     # shellcheck disable=SC3028
     echo "${BASHPID:-$(exec /bin/sh -c "echo \$PPID")}"
-    eval "exec >&$_disthelpers_stdout {_disthelpers_stdout}>&-"
+    eval "exec {DISTHELPERS_RELAY}>&1 >&$_disthelpers_stdout {_disthelpers_stdout}>&-"
+    export DISTHELPERS_RELAY
     _disthelpers_exec "$@"
 }
 
-# Reads that process id, passes on the signals that came before it, and waits for the process.
+# Reads that process id, passes on the signals that came before Python was ready, and
+# waits for the process.
 _disthelpers_await() {
     local _disthelpers_pid="" _disthelpers_early
     # A trap could cut `read` short, but not in a subshell.
-    _disthelpers_pid=$(read -r _disthelpers_pid && echo "$_disthelpers_pid") || return 0
+    _disthelpers_pid=$(
+        trap "" HUP INT QUIT TERM USR1 USR2 ALRM XCPU
+        while read -r _disthelpers_pid; do echo "$_disthelpers_pid"; done
+    ) || return 0
+    [ -n "$_disthelpers_pid" ] || return 0
     _disthelpers_early=$_disthelpers_seen _disthelpers_child=$_disthelpers_pid
     for _disthelpers_signal in HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU; do
         case $_disthelpers_early in *"$_disthelpers_signal"*) kill -s "$_disthelpers_signal" "$_disthelpers_child" || : ;; esac

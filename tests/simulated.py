@@ -115,10 +115,9 @@ def agents(hostlist, *agent_command):
             host, connection, session = key.data
             for message in filter(session.accept, connection.receive()):
                 task = getattr(message, "task", task)
-                said = map(frames.encode, answers(host, hosts, task, message))
-                reply = b"".join(map(session.keep, said))
-                if isinstance(message, messages.LaunchSpec):
-                    reply += session.heartbeat(0)
+                said = [*map(session.keep, answers(host, hosts, task, message))]
+                said += [session.heartbeat(0)] if isinstance(message, messages.LaunchSpec) else []
+                reply = b"".join(map(frames.encode, said))
                 traffic += len(frames.encode(message)) + len(reply)
                 connection.flush(reply)
             if connection.has_ended:

@@ -161,9 +161,13 @@ class Hosts:
         finally:
             self._ip(self._switch, f"{port} master eth0-net")
 
+    def matching(self, node, pattern):
+        """Return the processes on a host whose command lines start with the pattern."""
+        return [pid for pid, line in self._processes([node]).items() if re.match(pattern, line)]
+
     def kill(self, node, pattern, number=signal.SIGKILL):
         """Signal the one process on a host whose command line starts with the pattern."""
-        (pid,) = (pid for pid, line in self._processes([node]).items() if re.match(pattern, line))
+        (pid,) = self.matching(node, pattern)
         os.kill(pid, number)
 
     def kill_agent(self, node):

@@ -380,3 +380,17 @@ def test_a_warning_signal_spares_a_script_that_bash_runs_as_sh():
     command = """sh -c "trap 'kill \\$!; exit 0' USR1; sleep 600 & kill -USR1 $$; wait" """
     done = in_shell("bash", f"set -o posix; run_with_retry -- {command}; echo went on")
     assert done.stdout == "went on\n"
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_a_warning_that_comes_while_python_starts_is_not_lost(shell):
+    slow = f"""#!/bin/sh
+        kill -s USR1 $SCRIPT; sleep 0.3  # Long enough for a shell that does not wait to relay it.
+        exec {sys.executable} "$@" """
+    Path("python").write_text(slow)
+    Path("python").chmod(0o755)
+    script = (
+        "export SCRIPT=$$; _disthelpers_python=$PWD/python; dist_run --requeue-on USR1 touch ran"
+    )
+    assert "not requeued after SIGUSR1" in in_shell(shell, script, status=138).stderr
+    assert not Path("ran").exists()

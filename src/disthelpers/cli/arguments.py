@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from ..errors import InputError
+from ..system.settings import RELAY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,6 +44,9 @@ def call(function: Callable[..., _Result], arguments: argparse.Namespace) -> _Re
         options["command"] = command_of(arguments)
     # A signal must not kill us afterwards, since we have a status of our own to exit with.
     with catch_signals(pass_on=False, also=OTHER_WARNING_SIGNALS):
+        if (relay := os.environ.pop(RELAY, "")).isdecimal():  # The shell holds signals until now.
+            with suppress(OSError):
+                os.close(int(relay))
         return function(**options)
 
 

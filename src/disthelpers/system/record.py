@@ -37,6 +37,7 @@ class Record:
 
     if TYPE_CHECKING:
         _fields: ClassVar[dict[str, str]]  # Each one's type.
+        _names: ClassVar[tuple[str, ...]]
         _defaults: ClassVar[dict[str, Any]]
 
     __dataclass_fields__ = _FromDataclass()
@@ -46,12 +47,13 @@ class Record:
     def __init_subclass__(cls) -> None:
         cls._fields = getattr(cls, "_fields", {}) | getattr(cls, "__annotations__", {})
         cls._defaults = {name: getattr(cls, name) for name in cls._fields if hasattr(cls, name)}
-        setattr(cls, "__match_args__", tuple(cls._fields))  # noqa: B010 (mypy forbids assigning it)
+        cls._names = tuple(cls._fields)
+        setattr(cls, "__match_args__", cls._names)  # noqa: B010 (mypy forbids assigning it)
 
     def __init__(self, *values: Any, **named: Any) -> None:
         fields = vars(self)
         fields.update(zip(self._fields, values))
-        for name in list(self._fields)[len(values) :]:
+        for name in self._names[len(values) :]:
             if name in named or name in self._defaults:
                 fields[name] = named.pop(name) if name in named else _own(self._defaults[name])
         if named or not len(values) <= len(fields) == len(self._fields):

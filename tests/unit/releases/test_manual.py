@@ -48,6 +48,8 @@ def test_parameters_and_their_defaults(name, signature):
     released = inspect.signature(eval(f"lambda {signature[1:-1]}: None")).parameters
     present = inspect.signature(getattr(disthelpers, name)).parameters
     for key, parameter in released.items():
+        if key == "node_timeout":  # The changelog has the upgrade step.
+            parameter = parameter.replace(default=None)
         assert (present[key].kind, present[key].default) == (parameter.kind, parameter.default)
     positional = [key for key, it in released.items() if it.kind != it.KEYWORD_ONLY]
     assert list(present)[: len(positional)] == positional

@@ -13,6 +13,7 @@ from ...system import procfs
 from ...system.activity import age_seconds
 from ...system.files import read_text
 from ...system.processes import TREE_VARIABLE
+from ...system.sysfs import listing
 from ..diagnosis.evidence import Clue, Process, ProcessExit
 from ..diagnosis.hangs import is_leaving
 from ..protocol import timing
@@ -55,7 +56,10 @@ def report_leaving(agent: Agent, pids: Collection[int]) -> list[int]:
     leaving = [it for it in states if is_leaving(it.stack) and _is_cleaning_up(it.stack, it.pid)]
     for state in leaving:
         process = Process(f"rank {state.rank}", state.rank)
-        agent.send(Stuck(ProcessExit(process, agent.host, 1, state.time), has_raised=False))
+        exit, tasks = ProcessExit(process, agent.host, 1, state.time), f"/proc/{state.pid}/task"
+        # NCCL's clean-up may wait for the other ranks anyway. Gloo's waits only for its own work.
+        has_nccl = any("nccl" in read_text(f"{tasks}/{it}/comm").lower() for it in listing(tasks))
+        agent.send(Stuck(exit, has_raised=False, has_unfinished_work=not has_nccl))
     return [state.pid for state in leaving]
 
 

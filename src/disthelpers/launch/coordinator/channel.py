@@ -129,7 +129,7 @@ class Channel:
         if own and own in hosts:
             self._start_on_pipes(agent(own), env, own, may_be_signalled=True)
         for host in self.calls.keys() & others:
-            self._send(self.calls[host], encode(messages.StartAgent(self._round)))
+            self._send(self.calls[host], messages.StartAgent(self._round))
         if transport.has_pipes:
             for remote in commands:
                 line = transport.command_line(remote.words, agent(*remote.hosts))
@@ -150,19 +150,18 @@ class Channel:
 
     def send(self, hosts: Iterable[str], message: Message) -> None:
         """Send a message to those of these agents that have not been released."""
-        frame = encode(message)
         for link in filter(None, map(self._links.get, hosts)):
             if isinstance(message, (messages.Start, messages.Probe)):
                 self._beat(link)  # The agent is idle now, so this sets its clock most exactly.
             is_on_pipes = link.connection is not None and link.connection.is_pipe
             if isinstance(message, messages.LaunchSpec) and self._listener and not is_on_pipes:
-                self._send(link, encode(seal(message, self._listener.secret)))
+                self._send(link, seal(message, self._listener.secret))
             else:
-                self._send(link, frame)
+                self._send(link, message)
 
     def send_to_calls(self, message: Message) -> None:
         for link in self.calls.values():
-            self._send(link, encode(message))
+            self._send(link, message)
 
     def disconnect(self, host: str) -> None:
         """Release an agent. If that does not reach it, it is refused when it dials again."""
@@ -196,7 +195,7 @@ class Channel:
         if not self._console.is_full:
             for link in self._due_credit:
                 self._beat(link)
-                self._send(link, encode(messages.Credit(link.used_credit)))
+                self._send(link, messages.Credit(link.used_credit))
                 link.used_credit = 0
             self._due_credit.clear()
         for descriptor in also:
@@ -305,17 +304,17 @@ class Channel:
             if link.connection:
                 self._remove_connection(link.connection)
 
-    def _send(self, link: Link, frame: bytes) -> None:
-        self._write(link.connection, link.session.keep(frame))
+    def _send(self, link: Link, message: Message) -> None:
+        self._write(link.connection, link.session.keep(message))
 
     def _beat(self, link: Link) -> None:
         link.session.echo = min(link.session.echo, self.leased_at())
         self._write(link.connection, link.session.heartbeat(self.clock()))
 
-    def _write(self, connection: _Socket | None, frames: bytes = b"") -> None:
+    def _write(self, connection: _Socket | None, *sent: Message) -> None:
         if connection is None:
             return
-        connection.flush(frames)
+        connection.flush(b"".join(map(encode, sent)))
         if connection.has_unsent != connection.is_awaiting_room:
             connection.is_awaiting_room = connection.has_unsent
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if connection.has_unsent else 0)
@@ -364,10 +363,10 @@ class Channel:
                 self._remove_connection(link.connection)
             link.connection, connection.link = connection, link
             self._by_identity[hello.identity] = link
-            self._write(connection, link.session.resumption(self.clock()))
+            self._write(connection, *link.session.resumption(self.clock()))
         if link.host in self._expected and not hello.call:
             self._begin_to_use(link)
-            self._send(link, encode(messages.Credit(self._window)))
+            self._send(link, messages.Credit(self._window))
         return None
 
     def _new_link(self, hello: Hello) -> Link | Refused:
@@ -385,7 +384,7 @@ class Channel:
                 self._events.append(HostsFailed([host], "it was started anew", True))
             self._drop(old)
         if host in self._expected:
-            link.session.keep(encode(messages.StartAgent(self._round)))
+            link.session.keep(messages.StartAgent(self._round))
         return link
 
     def _begin_to_use(self, link: Link) -> None:

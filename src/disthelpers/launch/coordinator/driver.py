@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import signal
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from ...errors import Cancelled, DistHelpersError
+from ...errors import Cancelled
 from ...hostlists import expand_hostlist
 from ...system import log
 from ...system.clock import RunningClock
@@ -22,6 +20,7 @@ from ..lifecycle.coordinator import Lifecycle, Phase
 from ..lifecycle.events import Action, Event
 from ..protocol import messages, timing
 from ..protocol.messages import LaunchSpec, Message, Output
+from . import scheduler_calls
 from .channel import TransportLine
 from .context import LaunchContext
 from .report_file import ReportFile
@@ -180,9 +179,9 @@ class Driver:
             self._is_flushing = True
             context.console.wake_when_empty()
         elif isinstance(action, events.QueryScheduler):
-            self._in_background(partial(self._query, action))
+            self._in_background(partial(scheduler_calls.query, context, action))
         elif isinstance(action, events.Requeue):
-            self._in_background(self._requeue)
+            self._in_background(partial(scheduler_calls.requeue, context))
         elif isinstance(action, events.SaveReport):
             if file := self._report_file:
                 (file.save if action.is_final else file.save_draft)(action.result)
@@ -222,39 +221,6 @@ class Driver:
             self._context.inbox.wake()
 
         start_thread(work)
-
-    def _query(self, query: events.QueryScheduler) -> Event:
-        context, scheduler = self._context, self._context.scheduler
-        with suppress(OSError, subprocess.SubprocessError, DistHelpersError):
-            if query.hosts:
-                self._run_nothing_on(query)
-            has_steps = query.counts_steps and scheduler.has_running_launches(context.job)
-            state = scheduler.query_job_state(timing.ANSWER)
-            return events.SchedulerAnswered(query.topic, state, has_steps)
-        return events.SchedulerAnswered(query.topic, None)
-
-    def _run_nothing_on(self, query: events.QueryScheduler) -> None:
-        """Run an empty task on the hosts, and raise if that fails while the job goes on."""
-        transport = self._context.transport
-        state = self._context.scheduler.query_job_state(timing.ANSWER)
-        if state and state.is_ending:
-            return
-        for remote in transport.commands(query.hosts, "disthelpers"):
-            subprocess.run(
-                transport.command_line(remote.words, ["/bin/sh", "-c", ":"]),
-                env=transport.environment(),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=timing.CLEAN_UP,
-                check=True,
-            )
-
-    def _requeue(self) -> Event:
-        try:
-            self._context.scheduler.requeue(self._context.job)
-        except (DistHelpersError, OSError) as error:
-            return events.Requeued(str(error))
-        return events.Requeued()
 
 
 def deliver(

@@ -7,7 +7,9 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +20,8 @@ from ..protocol.messages import NodeCall
 _SHELLS = ("bash", "zsh", "dash", "sh", "ksh", "busybox")
 _WRAPPERS = ("timeout", "time", "nohup", "xargs")  # They stay between the script and us.
 _REMEDY = "; if that is meant, give all nodes the same --launch-name"
+
+_own_launches: Counter[int] = Counter()  # By node rank, if this program is the script.
 
 
 def difference(ours: NodeCall, theirs: NodeCall, *, has_secret: bool) -> str | None:
@@ -56,16 +60,21 @@ def user_name() -> str:
 
 
 def count_launch(node_rank: int) -> int | None:
-    """Return which of its script's launches this is, or None if no script has started us.
+    """Return which of its script's launches this is, or None if that cannot be known.
 
-    The count is the size of a file that is named after the script's process. A script that is
-    started anew, as in a restarted pod, is another process, and counts from 1.
+    A script that is started anew, as in a restarted pod, is another process, and counts from 1.
+    A shell script's count is the size of a file that is named after its process.
     """
-    script = _script()
     directory = os.path.join(tempfile.gettempdir(), f"disthelpers-launches-{os.getuid()}")
-    if script is None:
-        return None
     try:
+        # A shell may become its last command.
+        has_been_the_script = os.path.exists(
+            f"{directory}/{_process_name(os.getpid())}.{node_rank}"
+        )
+        script = os.getpid() if has_been_the_script else _script()
+        if script is None:
+            _own_launches[node_rank] += 1
+            return 1 if hasattr(sys, "ps1") else _own_launches[node_rank]  # Python's prompt.
         os.makedirs(directory, 0o700, exist_ok=True)
         found = os.lstat(directory)
         if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):

@@ -27,6 +27,7 @@ _WAITING_LINE = re.compile(
 _COLLECTIVE = re.compile(r"/torch/(distributed/distributed_c10d|nn/parallel/distributed|autograd/)")
 # Between two ranks, it is normal that one stands at another line than all others.
 _POINT_TO_POINT = re.compile(r"(?i)send|recv|p2p")
+_IDLE_CPU = 0.1
 EXITED = "exited"  # The state of a rank that has ended with status 0.
 
 
@@ -76,12 +77,23 @@ def find_suspects(
     return None
 
 
-def is_deadlock(rank: int | None, states: Sequence[RankState], world_size: int) -> bool:
-    """Say whether this rank has left its process group while all others wait in a collective."""
+def is_deadlock(
+    rank: int | None, states: Sequence[RankState], world_size: int, *, has_unfinished_work: bool
+) -> bool:
+    """Say whether this rank is leaving its process group, while all others wait in a collective.
+
+    If it waits for a collective of its own, it is enough that they do nothing.
+    """
+
+    def is_waiting(state: RankState) -> bool:
+        is_idle = state.state == "asleep" and state.cpu < _IDLE_CPU and not state.is_moving
+        in_collective = _waits(state, ()) and bool(_COLLECTIVE.search(state.stack[0]))
+        return in_collective or (has_unfinished_work and is_idle)
+
     leaving = {state.rank for state in states if is_leaving(state.stack)}
     staying = [state for state in states if state.rank not in leaving]
-    are_waiting = all(_waits(state, ()) and _COLLECTIVE.search(state.stack[0]) for state in staying)
-    return len(states) == world_size and rank in leaving and bool(staying) and are_waiting
+    is_all_seen = len(states) == world_size and rank in leaving
+    return is_all_seen and bool(staying) and all(map(is_waiting, staying))
 
 
 def is_leaving(stack: Sequence[str]) -> bool:

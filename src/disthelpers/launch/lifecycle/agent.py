@@ -124,6 +124,9 @@ class AgentLifecycle:
             # The scheduler may be about to send the ranks this signal too.
             patience = timing.MOMENT / 2 if self._scheduler_signals_ranks else 0
             self._due.append((now + patience, message))
+        elif isinstance(message, messages.Start):  # What came before it is not for the ranks.
+            self._due = [(now, order) for _, order in self._due]
+            self._deferred.clear()
         elif isinstance(message, Stop):
             is_news = self.phase is Phase.WORKING and not message.is_on_its_way
             if is_news and self._scheduler_signals_ranks:  # Any signal went to the agent alone.

@@ -270,6 +270,8 @@ class Lifecycle:
 
     def _while_running(self) -> None:
         nodes = self.nodes
+        while nodes.failed:  # The others go on, so no `Stop` would end the wait for these.
+            nodes.drop([nodes.failed.pop()], None)
         if self.question and (not nodes.awaited or self._is_due(self._question_until)):
             if self.question.is_required:
                 self._lose_late_nodes(self.question.seconds)
@@ -305,7 +307,7 @@ class Lifecycle:
             self._end_transport()
             self._enter(Phase.WAITING, timing.AGAIN)
         elif self.needs_all or not 0 < len(nodes.lost) < len(nodes.hosts):
-            self._release()
+            self._enter(Phase.CONFIRMING, self._setting.start_timeout, is_limited=True)
         else:  # A transport may give up on all nodes when it cannot reach one.
             self._left_out, self._away_until = self.lost, None
             self._end_transport()
@@ -339,15 +341,10 @@ class Lifecycle:
     def _order(self, order: Stop) -> None:
         """Have the agents end their processes."""
         nodes = self.nodes
-        reached = nodes.running if self._setting.signals_all_nodes else nodes.signalled
-        running = [host for host in nodes.hosts if host in nodes.running]
-        self._actions += [
-            events.Send([host for host in running if host in reached], order),
-            events.Send(
-                [host for host in running if host not in reached],
-                order.replace(is_on_its_way=False),
-            ),
-        ]
+        for host in (host for host in nodes.hosts if host in nodes.running):
+            is_reached = self._setting.signals_all_nodes or host in nodes.signalled
+            own = order if is_reached else order.replace(is_on_its_way=False)
+            self._actions.append(events.Send([host], own))
         self._enter(Phase.STOPPING, order.grace + timing.CLEAN_UP, is_limited=True)
         if order.grace == math.inf:
             self._reminder_at = self._now.running + DEFAULT_GRACE
@@ -382,15 +379,17 @@ class Lifecycle:
         if not nodes.may_be_cancelled or self._own_stop or self._is_due(self._until):
             self._release()
             return
+        others = [host for host in nodes.hosts if host not in nodes.lost]
         answered_at = self._entered_at
         if self._setting.signals_all_nodes:
-            others = [host for host in nodes.hosts if host in nodes.done]
             answer = self._query(topic, again=True, hosts=others)
             if answer is None or answer.state is None:
                 return
             if answer.state.is_ending:
                 nodes.cancelled_by = signal.SIGTERM
             answered_at = self._answers[topic][0]
+        if nodes.signalled and not others:  # No node is left that could have shown otherwise.
+            nodes.cancelled_by = nodes.cancelled_by or max(nodes.signalled.values())
         if nodes.cancelled_by or self._is_due(answered_at + timing.NEWS):
             self._release()
 

@@ -43,6 +43,7 @@ class Nodes:
         self.signalled: dict[str, int] = {}  # The stop signals that have reached agents directly.
         self.cancelled_by: int | None = None
         # What the transport has said.
+        self.failed: list[str] = []  # The scheduler has given them up, though they may still run.
         self.cannot_connect: dict[str, str] = {}
         self.scheduler_is_away = ""
         self.has_reached_time_limit = self.is_aborted = self.has_transport_ended = False
@@ -107,6 +108,7 @@ class Nodes:
             self.is_aborted = True
             loss = NodeLoss(event.reason, implicates_host=False, needs_sweep=True)
             self.lose({host: loss for host in self.hosts if host in self.running})
+            self.lost |= {host: loss for host in self.lost if host in self._killed}
         elif isinstance(event, StepCancelled) and not self.is_aborted:
             self.has_reached_time_limit |= event.is_time_limit
             self.cancelled_by = signal.SIGTERM
@@ -193,7 +195,7 @@ class Nodes:
 
     def _on_signal(self, host: str, number: int, now: Time) -> None:
         if number == signal.SIGCONT:
-            self._suspended_at.pop(host, None)
+            self._suspended_at.clear()  # A job resumes as a whole, but a node may have died.
         elif number == signal.SIGTSTP and host in self.running:
             self._suspended_at[host] = now.monotonic
         elif number in STOP_SIGNALS and not self.is_aborted:
@@ -224,7 +226,8 @@ class Nodes:
             self._ending |= dict.fromkeys(failed.hosts, (now + timing.NEWS, loss))
         elif failed.has_agent_ended or self.is_starting:
             self.drop(failed.hosts, loss)
-        else:  # The scheduler has given these nodes up, but their ranks may still run.
+        else:
+            self.failed += failed.hosts
             for host in [host for host in failed.hosts if host in self.running]:
                 self.lose({host: loss})
                 if host in self._reset:

@@ -12,9 +12,10 @@ from ...job.schedulers import JobState
 from ...rendezvous.frameworks import WorkerNode
 from ...system import log
 from ...system.signals import STOP_SIGNALS
-from ..diagnosis import causes, hangs
+from ..diagnosis import causes
 from ..diagnosis.evidence import Failure, ProcessExit, Verdict
 from ..diagnosis.folding import fold
+from ..diagnosis.hangs import is_deadlock
 from ..protocol import messages, timing
 from ..protocol.messages import Message
 from . import deadlines, events, summary, verdict
@@ -272,9 +273,10 @@ class RunLifecycle(Lifecycle):
             return
         seen = (state for _, answer in nodes.inspected for state in answer.states)
         states = list({state.rank: state for state in seen}.values())
+        size = sum(self._plan.counts(self.layout))
         for report in reports.values():
-            world_size = sum(self._plan.counts(self.layout))
-            if report.has_raised or hangs.is_deadlock(report.exit.process.rank, states, world_size):
+            rank, is_pending = report.exit.process.rank, report.has_unfinished_work
+            if report.has_raised or is_deadlock(rank, states, size, has_unfinished_work=is_pending):
                 self._record = self._record.replace(stuck=report.exit)
                 self._progress = self._progress.replace(stop_at=self._now.running)
                 return

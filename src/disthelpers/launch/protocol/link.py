@@ -64,12 +64,12 @@ class CoordinatorLink:
             self.credit -= len(message.data)
         with self._sending:
             if not self.is_lost:
-                self.connection.flush(self._session.keep(encode(message)))
+                self.connection.flush(encode(self._session.keep(message)))
 
     def beat(self) -> None:
         with self._sending:
             if not self.is_lost:
-                self.connection.flush(self._session.heartbeat(time.monotonic()))
+                self.connection.flush(encode(self._session.heartbeat(time.monotonic())))
 
     def receive(self) -> list[Message]:
         """Write what waits, and return the messages that have arrived."""
@@ -109,8 +109,8 @@ class CoordinatorLink:
             self._socket, self._redialled = end, None
             ends = (end.fileno(), end.fileno()) if end else (0, 1)
             self.connection = Connection(*ends, self._scratch)
-            greeting = encode(self._hello) if end else handshake.GREETING + encode(self._hello)
-            self.connection.flush(greeting + self._session.resumption(time.monotonic()))
+            first = map(encode, [self._hello, *self._session.resumption(time.monotonic())])
+            self.connection.flush(b"".join([b"" if end else handshake.GREETING, *first]))
 
     def _note(self, message: Message) -> Message:
         """Deal with what concerns the link, and return the message as the agent needs it."""

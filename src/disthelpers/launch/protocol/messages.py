@@ -164,7 +164,7 @@ class NodeCall(Record):
     job_id: str | None
     work: str  # What kind of launch it is part of.
     name: str | None  # The user's for the launch. It stands in for the next two.
-    number: int | None  # Which of its script's launches this is, if it has a script.
+    number: int | None  # Which of its script's launches this is, if that is known.
     command: str  # A digest.
 
 
@@ -454,6 +454,7 @@ class Stuck(Message):
 
     exit: ProcessExit  # As if it had.
     has_raised: bool  # Otherwise it is leaving its process group, which may just take long.
+    has_unfinished_work: bool = False  # It does so with a collective that nobody has joined.
 
 
 class Inspected(Message):

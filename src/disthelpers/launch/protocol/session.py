@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import deque
 
 from . import timing
-from .frames import encode
 from .messages import Heartbeat, Message, Refused
 
 
@@ -18,7 +17,7 @@ class Session:
 
     def __init__(self) -> None:
         self.echo = -float("inf")  # The other side's time in its last heartbeat.
-        self._kept: deque[bytes] = deque()
+        self._kept: deque[Message] = deque()
         self._confirmed = 0  # How many of ours have arrived.
         self._received = 0
         self._position = 0  # The number of the next message on this connection.
@@ -27,18 +26,17 @@ class Session:
     def is_delivered(self) -> bool:
         return not self._kept
 
-    def keep(self, frame: bytes) -> bytes:
+    def keep(self, message: Message) -> Message:
         """Count a message that is about to be sent, and return it."""
-        self._kept.append(frame)
-        return frame
+        self._kept.append(message)
+        return message
 
-    def heartbeat(self, time: float) -> bytes:
-        return encode(Heartbeat(self._confirmed + len(self._kept), self._received, time, self.echo))
+    def heartbeat(self, time: float) -> Heartbeat:
+        return Heartbeat(self._confirmed + len(self._kept), self._received, time, self.echo)
 
-    def resumption(self, time: float) -> bytes:
+    def resumption(self, time: float) -> list[Message]:
         """Return what a new connection starts with."""
-        first = encode(Heartbeat(self._confirmed, self._received, time, self.echo))
-        return b"".join([first, *self._kept])
+        return [Heartbeat(self._confirmed, self._received, time, self.echo), *self._kept]
 
     def accept(self, message: Message) -> bool:
         """Count a message that has arrived, and say whether it is new."""
