@@ -45,7 +45,7 @@ class Launch:
         chance = random.Random(schedule.seed)
         names = [f"n{number}" for number in range(schedule.nodes + schedule.spares)]
         self.nodes = {name: Node(name, chance) for name in names}
-        self.ranks = []
+        self.ranks, self._resumes_at = [], 0
         self.signals = []  # Those that have reached us or an agent: when, whom, and which.
         self.setting = Setting(
             start_timeout=120,
@@ -92,7 +92,7 @@ class Launch:
         plan = RunPlan(
             Command(["work"], "/"),
             retry=POLICIES[schedule.retries],
-            requeue=RequeuePlan([signal.SIGUSR1] if schedule.requeues else []),
+            requeue=RequeuePlan(schedule.requeue_on),
         )
         layout = Layout(nodes[: schedule.nodes], nodes[schedule.nodes :])
         return RunLifecycle(self.setting, plan, layout, itertools.repeat(4.0))
@@ -158,6 +158,9 @@ class Launch:
     def _suspend(self, _node, seconds, _delays):
         """Suspend the nodes as Slurm does. With salloc, the coordinator goes on."""
         nodes, is_batch = list(self.nodes.values()), self.schedule.seed % 2
+        if self.world.now < self._resumes_at:
+            return
+        self._resumes_at = self.world.now + seconds + 3
 
         def stop():
             self._stop(nodes)

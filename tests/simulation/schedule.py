@@ -41,7 +41,7 @@ class Schedule:
     has_slurm: bool = True  # Otherwise it is ssh.
     is_each: bool = False
     signals_ranks: bool = False  # As under proctrack/linuxproc.
-    requeues: bool = False
+    requeue_on: tuple = ()
     node_timeout: float = math.inf
     time_limit: float = 36_000
     work: tuple = (20,) * 5  # Seconds, for each rank.
@@ -67,7 +67,7 @@ def from_seed(seed):
         has_slurm=has_slurm,
         is_each=is_each,
         signals_ranks=has_slurm and chance.random() < 0.3,
-        requeues=has_slurm and not is_each and chance.random() < 0.4,
+        requeue_on=pick([(), (), (), (10,), (10, 15)]) if has_slurm and not is_each else (),
         node_timeout=pick([math.inf, math.inf, math.inf, 24]) if has_slurm else pick([24, 60]),
         time_limit=pick([36_000, 600]),
         work=tuple(work * pick([1, 1, 1.1, 0.3]) for _ in range(5)),

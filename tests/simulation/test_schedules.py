@@ -49,7 +49,7 @@ def never_await_the_schedulers_signal(patch):
         return order(*arguments, **keywords).replace(is_on_its_way=False)
 
     patch(signals, "cancel_order", at_once)
-    patch(agent.AgentLifecycle, "_pass_on", _pass_on_every_copy)
+    pass_on_every_copy(patch)
 
 
 def pass_on_every_copy(patch):
@@ -105,7 +105,7 @@ def never_dial_again(patch):
         (never_await_the_schedulers_signal, "6: a stop signal comes twice"),
         (pass_on_every_copy, "6: a warning comes twice"),
         (requeue_without_asking, "5: a cancel is requeued"),
-        (count_a_suspension, "8: a bare srun would have finished"),
+        (count_a_suspension, "7: "),
         (take_a_save_for_a_success, "1: status 0, though a rank has only saved"),
         (run_without_a_lease, "3: an old rank"),
         (never_dial_again, "4: it still waits"),

@@ -9,6 +9,8 @@ from simulation.schedule import Fault, Schedule
 
 from disthelpers.launch.lifecycle import events
 
+USR1 = (signal.SIGUSR1,)
+
 
 def result(*faults, **features):
     launch = play(Schedule(list(faults), **features))
@@ -123,7 +125,7 @@ def test_after_the_schedulers_signal_the_killing_is_left_to_it():
 @pytest.mark.parametrize("signals_ranks", [False, True])
 @pytest.mark.parametrize("kind", ["warn_script", "warn_step", "warn_all"])
 def test_a_warning_reaches_each_rank_once_and_requeues_once(kind, signals_ranks):
-    launch = play(Schedule([Fault(5, kind)], requeues=True, signals_ranks=signals_ranks))
+    launch = play(Schedule([Fault(5, kind)], requeue_on=USR1, signals_ranks=signals_ranks))
     assert signals_of(launch) == [[signal.SIGUSR1]] * 3
     assert (launch.machine.result.outcome, len(launch.scheduler.requeues)) == ("requeued", 1)
 
@@ -136,7 +138,7 @@ def test_a_warning_that_comes_just_before_the_start_does_not_reach_the_ranks():
 
 def test_ranks_that_never_exit_are_requeued_just_before_the_time_limit():
     ignoring = {signal.SIGUSR1: math.inf}
-    features = {"requeues": True, "time_limit": 100, "saving": ignoring, "work": (600,) * 3}
+    features = {"requeue_on": USR1, "time_limit": 100, "saving": ignoring, "work": (600,) * 3}
     launch = play(Schedule([Fault(5, "warn_script")], **features))
     assert launch.scheduler.requeues == [pytest.approx(95, abs=0.2)]
     assert launch.machine.result.outcome == "requeued"
@@ -144,7 +146,7 @@ def test_ranks_that_never_exit_are_requeued_just_before_the_time_limit():
 
 def test_a_requeue_waits_for_the_controller_while_heartbeats_go_on():
     faults = [Fault(4, "outage", seconds=300), Fault(5, "warn_script")]
-    launch = play(Schedule(faults, requeues=True, node_timeout=6))
+    launch = play(Schedule(faults, requeue_on=USR1, node_timeout=6))
     assert summary(launch.machine.result) == ("requeued", 1, ())
     assert launch.scheduler.requeues[0] > 304
 

@@ -53,7 +53,7 @@ def report_leaving(agent: Agent, pids: Collection[int]) -> list[int]:
     pids = [pid for pid in pids if "libtorch" in procfs.read(pid, "maps")]
     ranks = [rank for rank in _ranks(agent) if rank.pid in pids] if pids else []
     states, _ = look_at(ranks, agent.link, stacks=True, ancestor=None) if ranks else ([], None)
-    leaving = [it for it in states if is_leaving(it.stack) and _is_cleaning_up(it.stack, it.pid)]
+    leaving = [it for it in states if is_leaving(it) and _is_cleaning_up(it.stack, it.pid)]
     for state in leaving:
         process = Process(f"rank {state.rank}", state.rank)
         exit, tasks = ProcessExit(process, agent.host, 1, state.time), f"/proc/{state.pid}/task"

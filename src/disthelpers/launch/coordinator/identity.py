@@ -68,10 +68,8 @@ def count_launch(node_rank: int) -> int | None:
     directory = os.path.join(tempfile.gettempdir(), f"disthelpers-launches-{os.getuid()}")
     try:
         # A shell may become its last command.
-        has_been_the_script = os.path.exists(
-            f"{directory}/{_process_name(os.getpid())}.{node_rank}"
-        )
-        script = os.getpid() if has_been_the_script else _script()
+        was_the_script = os.path.exists(f"{directory}/{_process_name(os.getpid())}.{node_rank}")
+        script = os.getpid() if was_the_script else _script()
         if script is None:
             _own_launches[node_rank] += 1
             return 1 if hasattr(sys, "ps1") else _own_launches[node_rank]  # Python's prompt.

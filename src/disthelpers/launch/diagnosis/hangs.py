@@ -90,14 +90,15 @@ def is_deadlock(
         in_collective = _waits(state, ()) and bool(_COLLECTIVE.search(state.stack[0]))
         return in_collective or (has_unfinished_work and is_idle)
 
-    leaving = {state.rank for state in states if is_leaving(state.stack)}
+    leaving = {state.rank for state in states if is_leaving(state)}
     staying = [state for state in states if state.rank not in leaving]
     is_all_seen = len(states) == world_size and rank in leaving
     return is_all_seen and bool(staying) and all(map(is_waiting, staying))
 
 
-def is_leaving(stack: Sequence[str]) -> bool:
-    return any(frame.startswith("destroy_process_group ") for frame in stack)
+def is_leaving(state: RankState) -> bool:
+    """Say whether a rank is in PyTorch's clean-up, which may block after its frame has gone."""
+    return any("destroy_process_group" in text for text in (state.source_line, *state.stack))
 
 
 def _waits(state: RankState, gave_up: Collection[int]) -> bool:

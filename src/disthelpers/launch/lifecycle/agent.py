@@ -70,9 +70,9 @@ class AgentLifecycle:
         # from the scheduler.
         self._unmatched: dict[tuple[int, bool], float] = {}
         self._due: list[tuple[float, messages.SendSignal]] = []  # Each with its time.
-        self._deferred: list[SignalRanks] = []  # Until the ranks are no longer held.
+        self._deferred: list[Record] = []  # Until the ranks are no longer held.
         self._leased_at, self._renewed_at = now.monotonic, now.running
-        self._is_held = self._is_paused = self._has_task_ended = False
+        self._is_held = self._is_paused = self._has_task_ended = self._has_ranks = False
 
     def on(self, event: Event | Message, now: Time) -> list[Record]:
         """Take in an event, and return what is to be done."""
@@ -97,7 +97,7 @@ class AgentLifecycle:
     def _on_event(self, event: Event) -> None:
         now = self._now.monotonic
         if event is Event.RANKS_STARTED:
-            self._has_asked_to_stop = False
+            self._has_ranks, self._has_asked_to_stop = True, False
         elif event is Event.TASK_ENDED:
             self._has_task_ended = True
             if self.phase is Phase.WORKING:
@@ -154,12 +154,17 @@ class AgentLifecycle:
         """Give the ranks a signal, unless they have just had it by the other way."""
         if self._unmatched.pop((number, not from_scheduler), -FOREVER) < sent_at - timing.SPREAD:
             self._signal_ranks(number, from_scheduler=from_scheduler)
+        elif from_scheduler and self._scheduler_signals_ranks:  # So they have got it all the same.
+            self._unmatched[number, True] = sent_at
 
     def _signal_ranks(self, number: int, *, from_scheduler: bool) -> None:
         self._unmatched[number, from_scheduler] = self._now.monotonic
         self._has_asked_to_stop |= number in STOP_SIGNALS
         order = SignalRanks(number, from_scheduler and self._scheduler_signals_ranks)
-        (self._deferred if self._is_held else self._actions).append(order)
+        actions = self._deferred if self._is_held else self._actions
+        actions.append(order)
+        if not from_scheduler and number not in STOP_SIGNALS and self._has_ranks:
+            actions.append(messages.Signalled(number, is_passed_on=True))
 
     def _stop(self, order: Stop) -> None:
         """Note when to signal the ranks and when to kill them. Later orders can only hasten."""

@@ -205,7 +205,8 @@ class Lifecycle:
     def _on_message(self, host: str, message: Message) -> None:
         if isinstance(message, messages.Signalled) and signals.is_warning(message.signal):
             # Where each node runs the command, nobody else would tell the others.
-            self._on_warning(message.signal, passes_on=self._setting.is_on_every_node)
+            passes_on = self._setting.is_on_every_node and not message.is_passed_on
+            self._on_warning(message.signal, passes_on=passes_on)
         elif isinstance(message, (messages.StartDaemon, messages.DaemonEnded)):
             self._actions.append(events.Send([message.host], message))
         elif isinstance(message, messages.OutputLost):
@@ -388,8 +389,8 @@ class Lifecycle:
             if answer.state.is_ending:
                 nodes.cancelled_by = signal.SIGTERM
             answered_at = self._answers[topic][0]
-        if nodes.signalled and not others:  # No node is left that could have shown otherwise.
-            nodes.cancelled_by = nodes.cancelled_by or max(nodes.signalled.values())
+        if not others and not nodes.cancelled_by:  # No node is left that could show otherwise.
+            nodes.cancelled_by = max(nodes.signalled.values(), default=signal.SIGKILL)
         if nodes.cancelled_by or self._is_due(answered_at + timing.NEWS):
             self._release()
 

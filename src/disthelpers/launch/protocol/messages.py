@@ -439,6 +439,7 @@ class Signalled(Message):
     """The agent itself has got a signal, most likely from the scheduler."""
 
     signal: int
+    is_passed_on: bool = False  # It is that of a `SendSignal`, which may have been long under way.
 
 
 class Exited(Message):
