@@ -97,9 +97,10 @@ def _check_signals(launch):
     # from the ranks, if the scheduler gives it to them itself.
     spread = timing.MOMENT / 4 if schedule.signals_ranks else timing.NEWS - timing.MOMENT
     is_prompt = is_reachable and not schedule.has("delay")
+    are_apart = all(late.at > early.at + 1 for early, late in zip(warnings, warnings[1:]))
     for rank in launch.ranks:
         got = [number for number, _ in rank.signals]
-        if is_prompt and all(fault.seconds < spread for fault in warnings):
+        if is_prompt and are_apart and all(it.seconds < spread for it in (*warnings, *cancels)):
             require(got.count(signal.SIGUSR1) <= len(warnings), "6: a warning comes twice")
         limit = timing.SPREAD - 1 if schedule.has("cancel_job") else spread
         if is_prompt and all(fault.seconds < limit for fault in cancels):
@@ -129,7 +130,9 @@ def _check_survival(launch):
     schedule, machine = launch.schedule, launch.machine
     bearable = HARMLESS if schedule.has_slurm else ("delay", "slow_reader")
     if schedule.node_timeout < float("inf"):
-        bearable = [kind for kind in bearable if kind not in ("cut", "stall")]
+        # Through a black hole, the news of a suspension does not get out.
+        silent = ("cut", "stall", "black_hole" if schedule.has("suspend") else "")
+        bearable = [kind for kind in bearable if kind not in silent]
     began = min((rank.started_at for rank in launch.ranks[: schedule.nodes]), default=1e9)
     # Nor does a bare srun start on a node that is cut off, or wait that long for its start.
     early = [it for it in schedule.faults if it.at <= began]

@@ -167,3 +167,8 @@ def test_trouble_after_the_last_exit_is_only_a_warning():
         launch = play(Schedule([Fault(20.1 + step / 2000, "kill_agent")], retries=1))
         first = launch.machine.result.attempts[0]
         assert first.outcome == "succeeded" or len(first.ranks) < 3
+
+
+def test_a_rank_that_has_only_saved_is_no_success_however_long_the_others_go_on():
+    faults = Fault(1, "cut", "n0", 90), Fault(8, "warn_script")
+    assert summary(result(*faults, nodes=2)) == ("cancelled", 1, ())

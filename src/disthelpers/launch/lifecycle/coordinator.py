@@ -377,21 +377,20 @@ class Lifecycle:
         done what they were asked before it. No pause could show that.
         """
         nodes, topic = self.nodes, f"confirm {self._round}"
-        if not nodes.may_be_cancelled or self._own_stop or self._is_due(self._until):
+        if self._own_stop or not nodes.may_be_cancelled:
             self._release()
             return
-        others = [host for host in nodes.hosts if host not in nodes.lost]
-        answered_at = self._entered_at
-        if self._setting.signals_all_nodes:
-            answer = self._query(topic, again=True, hosts=others)
-            if answer is None or answer.state is None:
-                return
-            if answer.state.is_ending:
+        spared, since = nodes.spared, self._entered_at
+        if spared and self._setting.signals_all_nodes:
+            answer = self._query(topic, again=True, hosts=spared)
+            since = self._answers[topic][0] if answer and answer.state else math.inf
+            if answer and answer.state and answer.state.is_ending:
                 nodes.cancelled_by = signal.SIGTERM
-            answered_at = self._answers[topic][0]
-        if not others and not nodes.cancelled_by:  # No node is left that could show otherwise.
-            nodes.cancelled_by = max(nodes.signalled.values(), default=signal.SIGKILL)
-        if nodes.cancelled_by or self._is_due(answered_at + timing.NEWS):
+        can_tell = not nodes.connected.isdisjoint(spared) if nodes.signalled else bool(spared)
+        is_unproven = not can_tell or (since == math.inf and self._is_due(self._until))
+        if is_unproven:
+            nodes.assume_cancel()
+        if is_unproven or nodes.cancelled_by or self._is_due(since + timing.NEWS):
             self._release()
 
     def _release(self) -> None:

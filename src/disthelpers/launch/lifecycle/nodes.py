@@ -69,6 +69,16 @@ class Nodes:
         return bool(self._killed or self.signalled) and not (self.cancelled_by or self.is_aborted)
 
     @property
+    def spared(self) -> list[str]:
+        """The hosts that nothing has happened to."""
+        return [host for host in self.hosts if host not in self.lost and host not in self._killed]
+
+    def assume_cancel(self) -> None:
+        """Count the signals as a cancel if they were for half of the nodes, and none was spared."""
+        if 2 * len({*self._killed, *self.signalled}) >= len(self.hosts):
+            self.cancelled_by = max(self.signalled.values(), default=signal.SIGKILL)
+
+    @property
     def has_any_answered(self) -> bool:
         """Whether some agent has done what the `awaited` ones have yet to do."""
         return bool(self.reports(self._awaited_kind) if self._awaited_kind else self.connected)
@@ -105,10 +115,9 @@ class Nodes:
         elif isinstance(event, HostsFailed):
             self._on_hosts_failed(event, now.running)
         elif isinstance(event, StepAborted):
-            self.is_aborted = True
+            self._abort()
             loss = NodeLoss(event.reason, implicates_host=False, needs_sweep=True)
             self.lose({host: loss for host in self.hosts if host in self.running})
-            self.lost |= {host: loss for host in self.lost if host in self._killed}
         elif isinstance(event, StepCancelled) and not self.is_aborted:
             self.has_reached_time_limit |= event.is_time_limit
             self.cancelled_by = signal.SIGTERM
@@ -232,9 +241,15 @@ class Nodes:
                 self.lose({host: loss})
                 if host in self._reset:
                     self._on_closed(events.ConnectionClosed(host, was_reset=True), now)
-        if not failed.has_agent_ended:  # The scheduler may now end the step, and that is no cancel.
-            self.is_aborted = True
-            self.cancelled_by = None if self.is_starting else self.cancelled_by
+        if not failed.has_agent_ended:
+            self._abort()
+
+    def _abort(self) -> None:
+        """Note that the scheduler ends the step for a fault. Its kills accuse nobody then."""
+        self.is_aborted = True
+        self.cancelled_by = None if self.is_starting else self.cancelled_by
+        for host in self._killed.intersection(self.lost):
+            self.lost[host] = self.lost[host].replace(implicates_host=False)
 
     def _forget(self, host: str) -> None:
         self.running.discard(host)

@@ -70,6 +70,7 @@ class RunLifecycle(Lifecycle):
         self._progress = Progress(started_at=math.inf)
         self._saving = SavingTime()
         self._attempt_began: float | None = None  # On the monotonic clock.
+        self._has_exit_after_warning = False  # In the time for saving, so it may be no success.
         self._output_at = self._looked_at = -math.inf
         self._said: set[str] = set()  # What is to be done only once in an attempt.
 
@@ -95,6 +96,9 @@ class RunLifecycle(Lifecycle):
 
     def _on_exit(self, exit: ProcessExit) -> None:
         self._progress = deadlines.with_exit(self._progress, exit, self._now.running)
+        self._has_exit_after_warning |= (
+            self._is_saving and self._warned_at >= self._progress.started_at
+        )
         is_saving = self._is_saving and not self._saving.will_requeue
         if exit.has_failed and is_saving and self._once("others may save"):
             ending = f"{exit.process.name} {causes.how_it_ended(exit)}"
@@ -464,8 +468,6 @@ class RunLifecycle(Lifecycle):
 
     def _facts(self, state: JobState | None = None) -> verdict.AttemptRecord:
         """Return all that is known of the attempt."""
-        is_saving = min(self._released_at, self._now.running) < self._saving.until
-        were_warned = self._progress.started_at <= self._warned_at and is_saving
         return self._record.replace(
             exits=self.nodes.exits,
             lost=self.lost,
@@ -479,7 +481,7 @@ class RunLifecycle(Lifecycle):
             has_reached_time_limit=self.nodes.has_reached_time_limit,
             is_aborted=self.nodes.is_aborted,
             warning=self.warning,
-            saved_for=self.jobs_warning if were_warned else None,
+            saved_for=self.jobs_warning if self._has_exit_after_warning else None,
             requeue_signal=self._requeue_signal,
             is_requeued=self._is_requeued,
             job_state=state,

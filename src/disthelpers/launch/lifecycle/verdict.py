@@ -40,7 +40,7 @@ class AttemptRecord(Record):
     has_reached_time_limit: bool = False
     is_aborted: bool = False  # The scheduler has ended the step, for the loss of a node or a link.
     warning: int | None = None
-    saved_for: int | None = None  # The job's warning, if the ranks ended in their time to save.
+    saved_for: int | None = None  # The job's warning, if a rank ended in its time to save.
     requeue_signal: int | None = None
     is_requeued: bool = False
     job_state: JobState | None = None
