@@ -221,9 +221,8 @@ class Agent(Process):
             self.step.on_exit(self, "cannot connect")
         else:
             setting, schedule = self.launch.setting, self.launch.schedule
-            self.machine = machine.AgentLifecycle(
-                setting.node_timeout, schedule.signals_ranks, self.time
-            )
+            self.machine = machine.AgentLifecycle(setting.node_timeout, self.time)
+            self.machine.scheduler_signals_ranks = schedule.signals_ranks
             self._leased_at = self.world.now
             self._open()
             self.tick()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 
 import netifaces
@@ -52,7 +51,10 @@ def local_addresses() -> list[Address]:
         except ValueError:  # A container's interface vanished meanwhile.
             continue
         is_up = _is_up(interface)
-        for entry in (*by_family.get(socket.AF_INET, ()), *by_family.get(socket.AF_INET6, ())):
+        for entry in (
+            *by_family.get(netifaces.AF_INET, ()),
+            *by_family.get(netifaces.AF_INET6, ()),
+        ):
             ip = entry["addr"].partition("%")[0]
             netmask = entry.get("netmask", "").partition("/")[0]
             found.append(Address(ip, netmask, interface, is_up, interface in defaults))
@@ -61,6 +63,8 @@ def local_addresses() -> list[Address]:
 
 def resolve(name: str) -> list[str]:
     """Return the addresses of a name in the resolver's order, or none."""
+    import socket  # Slow to import.
+
     try:  # As bytes, the name skips the slow import of the IDNA codec.
         answers = socket.getaddrinfo(name.encode("ascii"), None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
@@ -74,7 +78,7 @@ def routable_addresses(name: str | None) -> list[str]:
 
 
 def family_of(ip: str) -> int:
-    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+    return netifaces.AF_INET6 if ":" in ip else netifaces.AF_INET
 
 
 def is_loopback(ip: str) -> bool:
@@ -93,6 +97,8 @@ def is_host_only(address: Address) -> bool:
 
 def is_on_subnet(address: Address, peer: str) -> bool:
     """Say whether the peer's address lies in this address's subnet."""
+    import socket  # Slow to import.
+
     try:
         own, mask, other = (
             int.from_bytes(socket.inet_pton(family_of(address.ip), text), "big")

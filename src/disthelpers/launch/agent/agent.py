@@ -74,7 +74,7 @@ class Agent:
         self._stopping: list[int] = []  # The processes that handle the stop signal.
         self._interval = timing.lease(node_timeout) / timing.HEARTBEATS
         self._clock = RunningClock(longest_step=2 * self._interval)
-        self._lifecycle = AgentLifecycle(node_timeout, scheduler.signals_descendants(), self._now())
+        self._lifecycle = AgentLifecycle(node_timeout, self._now())
 
     def serve(self, task: Callable[[Agent, LaunchSpec], None]) -> None:
         """Carry out the launch's task, end all that it started, and wait to be released."""
@@ -183,7 +183,9 @@ class Agent:
         ready = [descriptor for descriptor, _ in poller.poll(1000 * max(seconds, 0))]
 
         # If we have been stopped for long, the ranks must be held before anything else is done.
-        self._tell(Event.WOKEN)
+        is_due = time.monotonic() >= self._lifecycle.deadline
+        if is_due:
+            self._tell(Event.WOKEN)
         # A child that a signal has just killed must count as stopped, so signals come first.
         numbers = self._inbox.wait(0) if self._inbox.fileno() in ready else []
         for number in numbers:
@@ -204,13 +206,16 @@ class Agent:
         if signal.SIGCHLD in numbers:
             self._reap()
         self.output.check_logs()
-        self._tell(Event.TICK)
+        if is_due or not ready:
+            self._tell(Event.TICK)
 
     def _on_message(self, message: Message) -> None:
         if isinstance(message, messages.Stop):
             self._reap()  # Those that have exited by now did so by themselves.
         elif isinstance(message, messages.SendSignal):
             message = message.replace(time=message.time - self.link.now() + time.monotonic())
+        if isinstance(message, messages.Credit):
+            return
         self._tell(message)
         if isinstance(message, messages.Inspect):
             self._inspect(message)
@@ -221,6 +226,9 @@ class Agent:
 
     def _tell(self, event: Event | Message) -> None:
         """Give the life cycle an event, and do what it says."""
+        if isinstance(event, (messages.Signalled, messages.SendSignal, messages.Stop)):
+            # This reads the scheduler's configuration, which most agents never need.
+            self._lifecycle.scheduler_signals_ranks = self._scheduler.signals_descendants()
         for action in self._lifecycle.on(event, self._now()):
             if isinstance(action, HoldRanks):
                 hold_trees([child.tree for child in self.children], action.is_held)

@@ -67,7 +67,7 @@ class Link:
         self.connection: _Socket | None = None
         self.has_hung_up = False  # In good order, and has not dialled again.
         self.heard_at = time.monotonic()
-        self.used_credit = 0
+        self.used_credit = self.unconfirmed = 0  # Bytes of output.
         self.is_in_use = False  # Its messages are those of one of the present agents.
 
 
@@ -194,7 +194,9 @@ class Channel:
         self._start_more()
         if not self._console.is_full:
             for link in self._due_credit:
-                self._beat(link)
+                link.unconfirmed += link.used_credit
+                if link.unconfirmed >= 2 * self._window:  # The agent keeps it until it hears so.
+                    self._beat(link)
                 self._send(link, messages.Credit(link.used_credit))
                 link.used_credit = 0
             self._due_credit.clear()
@@ -308,6 +310,7 @@ class Channel:
         self._write(link.connection, link.session.keep(message))
 
     def _beat(self, link: Link) -> None:
+        link.unconfirmed = 0
         link.session.echo = min(link.session.echo, self.leased_at())
         self._write(link.connection, link.session.heartbeat(self.clock()))
 
@@ -323,7 +326,8 @@ class Channel:
     def _read(self, connection: _Socket) -> None:
         if connection not in self._connections:  # It was replaced after the selector listed it.
             return
-        self._write(connection)
+        if connection.has_unsent:
+            self._write(connection)
         try:
             received = connection.receive()
         except ProtocolError as error:

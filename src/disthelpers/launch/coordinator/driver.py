@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections import deque
@@ -57,6 +58,7 @@ class Driver:
         self._ctrl_z = DeferredCtrlZ(context.inbox.wake)
         self._arrived: deque[Event | TransportLine] = deque()  # Other threads add their answers.
         self._is_flushing = False
+        self._ticked_at = self._output_at = -math.inf
 
     def __enter__(self) -> Driver:
         self._ctrl_z.begin()
@@ -127,7 +129,9 @@ class Driver:
         if self._is_flushing and context.console.drain(0):
             self._is_flushing = False
             self._tell(events.Flushed())
-        self._tell(events.Tick(context.console.is_full))
+        if self._clock.now >= min(lifecycle.deadline, self._ticked_at + timing.POLL):
+            self._tell(events.Tick(context.console.is_full))
+            self._ticked_at = self._clock.now
 
     def _take(self, event: Event | TransportLine) -> None:
         if isinstance(event, TransportLine):
@@ -145,6 +149,10 @@ class Driver:
             is_doctors = self._spec is not None and isinstance(self._spec.task, messages.Examine)
             if not (is_doctors and isinstance(event.message, messages.Notice)):
                 deliver(self._context, event, self._feed, self._on_output)
+            if isinstance(event.message, Output):  # Of a flood, a sample says as much.
+                if self._clock.now < self._output_at + timing.POLL:
+                    return
+                self._output_at = self._clock.now
         self._tell(event)
 
     def _show_transports_line(self, line: bytes) -> None:

@@ -53,13 +53,14 @@ class HoldRanks(Record):
 class AgentLifecycle:
     """An action is a message to send, a `SignalRanks` or a `HoldRanks`. Times are monotonic."""
 
-    def __init__(self, node_timeout: float, scheduler_signals_ranks: bool, now: Time) -> None:
+    def __init__(self, node_timeout: float, now: Time) -> None:
         self.phase = Phase.WORKING
         self.deadline = now.monotonic  # When it needs a `TICK`.
         self.kill_at = FOREVER
         self.was_signalled = False  # The agent itself has got a stop signal.
         self.is_link_lost = False
-        self._node_timeout, self._scheduler_signals_ranks = node_timeout, scheduler_signals_ranks
+        self.scheduler_signals_ranks = False  # Its signals go to all the agent's descendants.
+        self._node_timeout = node_timeout
         self._now = now
         self._actions: list[Record] = []
         self._grace, self._may_be_replaced = Grace(0, 0), False  # Until the spec has come.
@@ -122,14 +123,14 @@ class AgentLifecycle:
             self._on_own_signal(message)
         elif isinstance(message, messages.SendSignal):
             # The scheduler may be about to send the ranks this signal too.
-            patience = timing.MOMENT / 2 if self._scheduler_signals_ranks else 0
+            patience = timing.MOMENT / 2 if self.scheduler_signals_ranks else 0
             self._due.append((now + patience, message))
         elif isinstance(message, messages.Start):  # What came before it is not for the ranks.
             self._due = [(now, order) for _, order in self._due]
             self._deferred.clear()
         elif isinstance(message, Stop):
             is_news = self.phase is Phase.WORKING and not message.is_on_its_way
-            if is_news and self._scheduler_signals_ranks:  # Any signal went to the agent alone.
+            if is_news and self.scheduler_signals_ranks:  # Any signal went to the agent alone.
                 self._has_asked_to_stop = False
             self._stop(message)
         elif isinstance(message, (messages.Release, messages.Refused)):
@@ -154,13 +155,13 @@ class AgentLifecycle:
         """Give the ranks a signal, unless they have just had it by the other way."""
         if self._unmatched.pop((number, not from_scheduler), -FOREVER) < sent_at - timing.SPREAD:
             self._signal_ranks(number, from_scheduler=from_scheduler)
-        elif from_scheduler and self._scheduler_signals_ranks:  # So they have got it all the same.
+        elif from_scheduler and self.scheduler_signals_ranks:  # So they have got it all the same.
             self._unmatched[number, True] = sent_at
 
     def _signal_ranks(self, number: int, *, from_scheduler: bool) -> None:
         self._unmatched[number, from_scheduler] = self._now.monotonic
         self._has_asked_to_stop |= number in STOP_SIGNALS
-        order = SignalRanks(number, from_scheduler and self._scheduler_signals_ranks)
+        order = SignalRanks(number, from_scheduler and self.scheduler_signals_ranks)
         actions = self._deferred if self._is_held else self._actions
         actions.append(order)
         if not from_scheduler and number not in STOP_SIGNALS and self._has_ranks:

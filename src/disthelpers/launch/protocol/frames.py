@@ -81,7 +81,7 @@ def decode(received: bytearray) -> list[Message]:
             raise ProtocolError(f"received a malformed frame: {quoted(bytes(received[:40]))}")
         if len(received) < _HEADER_SIZE + size:
             break
-        payload = bytes(received[_HEADER_SIZE : _HEADER_SIZE + size])
+        payload = bytes(memoryview(received)[_HEADER_SIZE : _HEADER_SIZE + size])
         del received[: _HEADER_SIZE + size]
         if kind == _JSON:
             messages.append(_from_json(payload))

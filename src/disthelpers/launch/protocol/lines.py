@@ -57,7 +57,8 @@ class LineBuffer:
         if b"\r" in lines:
             inside = re.sub(_INNER_LINE_END, lambda end: end[0] + self._label, lines)
         else:  # The same, many times faster.
-            inside = lines.replace(b"\n", b"\n" + self._label, lines.count(b"\n", 0, -1))
+            inside = lines.replace(b"\n", b"\n" + self._label)
+            inside = inside[: -len(self._label)] if lines.endswith(b"\n") else inside
         completes_crlf = self._last_byte == b"\r" and lines.startswith(b"\n")
         starts_line = self._last_byte in b"\r\n" and not completes_crlf
         return self._label + inside if starts_line else inside

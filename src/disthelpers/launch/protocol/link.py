@@ -77,7 +77,8 @@ class CoordinatorLink:
             self._use(self._redialled)
         if self.connection.has_ended:
             return []
-        self.connection.flush()
+        if self.connection.has_unsent:
+            self.connection.flush()
         arrived = [it for it in self.connection.receive() if self._session.accept(it)]
         if self.connection.has_ended:
             self.is_lost |= self._dialer is None
