@@ -94,6 +94,7 @@ def test_signals_arrive_and_scancel_leaves_nothing(cluster, image):
     assert [text_of(f"got{rank}").split()[:2] for rank in range(2)] == [["USR1", "TERM"]] * 2
 
 
+@pytest.mark.long(but=["podman"])
 def test_a_killed_agents_container_is_removed(cluster, image):
     Path("rank").write_text("echo >up$RANK; sleep 600")
     script = f"dist_run --grace 1 --report report --container {image} -- sh rank"
@@ -113,6 +114,7 @@ def test_an_image_is_fetched_once_and_removed_again(store):
     assert done.stderr.count("running apptainer pull") == 1
 
 
+@pytest.mark.long
 def test_a_registry_that_is_silent_or_absent(store, runtime):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         image = f"127.0.0.1:{silent.getsockname()[1]}/image:1"

@@ -65,7 +65,7 @@ def test_a_cancel(either_cluster):
     pair.compare(srun_saves=2)
 
 
-@pytest.mark.long(but=["pgid"])
+@pytest.mark.long
 def test_a_cancel_leaves_no_rank_that_never_exits(either_cluster):
     pair = Pair(either_cluster, f"LAUNCH {SAVER} TERM 0 on")
     pair.scancel()
@@ -117,6 +117,7 @@ def test_slurms_own_warning_and_then_its_time_limit(cluster):
 
 
 @pytest.mark.parametrize("name", ["USR1", "TERM"])
+@pytest.mark.long
 def test_one_rank_fails_while_the_other_saves(cluster, name):
     pair = Pair(cluster, f"LAUNCH {SAVER} {name} 2,0 0,5")
     pair.scancel(f"--signal={name}")

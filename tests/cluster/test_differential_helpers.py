@@ -53,6 +53,7 @@ def test_gloo_under_plain_srun(uneven, how):
 
 @pytest.mark.parametrize("mpirun", ["openmpi4"], indirect=True)
 @pytest.mark.parametrize("choice", ["exclude lo,docker0", "include 10.88.1.0/24"])
+@pytest.mark.long
 def test_mpirun_with_its_own_choice_of_interfaces(uneven, mpirun, choice):
     line = f'{mpirun} --mca btl_tcp_if_{choice} /usr/bin/python3 -c "{BARRIER}"'
     options = " ".join(f"--mpirun-arg={word}" for word in f"--mca btl_tcp_if_{choice}".split())

@@ -182,6 +182,7 @@ def test_slurms_own_pmi_is_not_mistaken_for_mpich(cluster):
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_torchrun_outranks_the_step_that_started_it(cluster):
     torchrun = "torchrun --nnodes=2 --nproc-per-node=2 --node-rank=$SLURM_NODEID"
     master = "--master-addr=$MASTER_ADDR --master-port=$MASTER_PORT"

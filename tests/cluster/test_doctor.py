@@ -100,6 +100,7 @@ def test_dropped_packets(cluster, node, rule):
         assert_fails(doctor(cluster, before=ON_IB), "connections", node)
 
 
+@pytest.mark.long
 def test_a_throttled_link(cluster):
     # The others are throttled too, or the load on this machine would decide their speed.
     with ExitStack() as stack:

@@ -38,6 +38,7 @@ def test_tensorflow_in_a_container(cluster, store, own_examples):
     assert "rank 1 on gpu2 exited" in submit(cluster, "tensorflow_efa", status=6, **env)
 
 
+@pytest.mark.long
 def test_torchrun_ddp(cluster):
     output = submit(cluster, "torchrun_ddp", "--nodes=2")
     assert len(re.findall(r"rank \d of 2: steps 0-60, slope 3.00", output)) == 2
@@ -50,7 +51,7 @@ def test_mpi_on_dcus(cluster):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.long(but=["podman"])
+@pytest.mark.long
 def test_mpi_across_containers(cluster, store, own_examples, runtime):
     image = store.image("mpi", runtime)
     output = submit(cluster, "mpi_containers", IMAGE=image)

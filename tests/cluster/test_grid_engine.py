@@ -31,6 +31,7 @@ def test_every_helper(grid_engine):
 
 
 @pytest.mark.parametrize("mpirun", ["openmpi4"], indirect=True)
+@pytest.mark.long
 def test_mpi(grid_engine, mpirun):
     output = grid_engine.qsub(
         JOB, f"{SOURCE}dist_mpirun /usr/bin/python3 examples/mpi_allreduce.py"
@@ -38,6 +39,7 @@ def test_mpi(grid_engine, mpirun):
     assert [total for _, _, total in sums(output)] == [6, 6, 6], output
 
 
+@pytest.mark.long
 def test_a_killed_agent_does_not_end_the_job(grid_engine):
     rank = "hostname >up$RANK.$DISTHELPERS_ATTEMPT; [ $DISTHELPERS_ATTEMPT = 2 ] || exec sleep 600"
     grid_engine.submit(JOB, f"{SOURCE}dist_run --retries 1 --wait 0 sh -c '{rank}'; echo done")
@@ -68,6 +70,7 @@ def test_a_warning_signal_saves_and_requeues(grid_engine):
     assert len(re.findall("] resumed", output)) == 3, output
 
 
+@pytest.mark.long
 def test_the_limit_of_requeues_holds(grid_engine, tmp_path):
     rank = "sh -c 'trap \"exit 0\" USR2; echo run >>runs$RANK; kill -USR2 $PPID; sleep 600 & wait'"
     script = f"""{SOURCE}export XDG_STATE_HOME={tmp_path}/state

@@ -70,7 +70,7 @@ def test_each_kind_of_fault(cluster, fault):
     ],
     ids=["exception", "deadlock"],
 )
-@pytest.mark.long(but=["exception"])
+@pytest.mark.long
 def test_under_torchrun_the_worker_is_named(cluster, name, summary):
     launch = "dist_run --report report.json --nproc-per-node 2"
     output = inject(cluster, Fault("torch", name, None), 3, 2, launch, program="torchrun")
@@ -92,6 +92,7 @@ def test_a_stall_shows_the_stacks_and_a_spare_replaces_the_hung_node(cluster_of)
 
 
 @pytest.mark.parametrize("argument", ["", "saves"])
+@pytest.mark.long
 def test_without_py_spy_the_fault_handler_tells_and_costs_no_checkpoint(cluster, argument):
     Path("bin").mkdir()
     Path("bin/python").symlink_to(os.path.realpath(sys.executable))
@@ -147,6 +148,7 @@ def test_agents_that_are_killed_on_two_nodes_are_lost_nodes(cluster):
     assert report()["outcome"] == "node-lost"
 
 
+@pytest.mark.long
 def test_the_summary_names_the_time_limit(cluster):
     job = cluster.submit("-N2 --time=9", f"{RUN}python train.py")
     await_ranks(2, "up{}")

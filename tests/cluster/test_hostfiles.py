@@ -25,6 +25,7 @@ def test_mpi_places_ranks_as_the_file_says(cluster, mpirun):
     assert Counter(hosts[8:]) == {"gpu1": 4, "gpu2": 4, "gpu10": 4}
 
 
+@pytest.mark.long
 def test_a_requeue_duplicates_nothing_and_jobs_do_not_share_a_file(cluster):
     script = f"{SOURCE}write_hostfile >>paths; [ ${{SLURM_RESTART_COUNT-}} ] || sleep 600"
     job_id = cluster.submit("-N2 --gpus=6", script)

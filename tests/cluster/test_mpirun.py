@@ -47,7 +47,7 @@ def test_mpi4py_on_uneven_slots_that_slurm_has_no_tasks_for(cluster, dist_mpirun
     assert sums(output) == expected_sums(*["gpu1"] * 4, "gpu2")
 
 
-@pytest.mark.long(but=["openmpi4"])
+@pytest.mark.long
 def test_pytorch_from_salloc_on_nodes_whose_names_do_not_resolve(cluster, dist_mpirun):
     done = cluster.salloc("-N2 -pcloud", dist_mpirun + "python examples/allreduce.py")
     assert sums(done.stdout) == expected_sums("ip-a", "ip-b")
@@ -111,6 +111,7 @@ def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
     assert f"with status {job.status} (try 2 of 2); giving up" in last_try
 
 
+@pytest.mark.long
 def test_a_rank_that_fails_outside_mpi_ends_the_others(cluster, dist_mpirun):
     Path("rank").write_text(
         "[ $RANK = 0 ] && echo >up && exec sleep 600; until [ -s up ]; do sleep 0.02; done; exit 7"

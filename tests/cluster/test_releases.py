@@ -1,4 +1,4 @@
-"""A job script of release 0.2.0, with that release's shell file. See tests/unit/releases."""
+"""A job script of release 0.2.0, with that release's shell file. See tests/process/releases."""
 
 import json
 
@@ -7,7 +7,7 @@ from cluster.outputs import PROGRAMS, expected_sums, sums
 from harness import ROOT, text_of
 from shapes import shape
 
-RELEASE = ROOT / "tests/unit/releases/0.2.0"
+RELEASE = ROOT / "tests/process/releases/0.2.0"
 SCRIPT = f"""source {RELEASE}/dist_helpers.sh
     load_fabric_env; init_node_info; init_dist_env; dist_doctor --json >doctor
     srun disthelpers exec -- python examples/sum_ranks.py >exec

@@ -112,6 +112,7 @@ def test_heterogeneous_job(cluster):
     ids=["loopback", "several"],
 )
 @pytest.mark.framework
+@pytest.mark.long
 def test_gloo_works_when_a_nodes_own_name_misleads(cluster, own_name):
     for node in NODES:
         addresses = [address.replace("ETH0", cluster.address(node)) for address in own_name]

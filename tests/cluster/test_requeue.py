@@ -49,7 +49,7 @@ def test_a_requeue_after_a_good_save_keeps_both_reports(cluster, name, target):
     ],
     ids=["no handler", "a failure", "too slow"],
 )
-@pytest.mark.long(but=["no handler"])
+@pytest.mark.long
 def test_a_requeue_says_when_nothing_may_have_been_saved(cluster, options, endings, doubt):
     job = warned(cluster, f"{RUN}--requeue-on USR1 {options}", "--batch", "--signal=USR1")
     output = cluster.finish_requeued(job)
@@ -92,6 +92,7 @@ def test_a_cancelled_job_is_never_requeued(cluster, name):
     assert report()["outcome"] == "cancelled"
 
 
+@pytest.mark.long
 def test_a_signal_between_two_attempts_requeues_at_once(cluster):
     rank = "sh -c 'test \"$SLURM_RESTART_COUNT\"'"
     job = cluster.submit(JOB, f"{RUN}--requeue-on USR1 --retries 1 --wait 1h {rank}")
@@ -100,6 +101,7 @@ def test_a_signal_between_two_attempts_requeues_at_once(cluster):
     assert "no rank had started" in cluster.finish_requeued(job)
 
 
+@pytest.mark.long
 def test_a_report_is_there_even_if_slurm_kills_us_with_the_ranks(cluster):
     cluster.wait(warned(cluster, f"{RUN}{SAVER} TERM 600"), status=None)
     assert report()["outcome"] == "cancelled"
@@ -114,7 +116,7 @@ def test_a_given_grace_holds_after_a_warning(cluster):
     ("wrapper", "time_left"),
     [("subshell", 36000), ("", 36000), ("subshell", 600), ("timeout 600", 600)],
 )
-@pytest.mark.long(but=["subshell-600"])
+@pytest.mark.long
 def test_only_a_signal_that_may_be_slurms_leaves_the_killing_to_it(cluster, wrapper, time_left):
     Path("probe.py").write_text(
         """if 1:
@@ -244,6 +246,7 @@ def test_a_warning_that_came_before_the_launch_counts(cluster):
     assert "no rank had started" in cluster.finish_requeued(cluster.submit(f"{JOB} -t60", script))
 
 
+@pytest.mark.long
 def test_a_requeue_waits_for_the_jobs_other_steps(cluster):
     launch = "dist_run --requeue-on USR1 --nodes"
     script = f"""{SOURCE}mkdir -p a b
@@ -276,6 +279,7 @@ def test_a_requeue_waits_for_the_controller(cluster_of):
     assert [text_of(f"saved{rank}") for rank in range(2)] == ["\n"] * 2
 
 
+@pytest.mark.long
 def test_a_slow_node_gets_a_cancel_once(cluster):
     job = cluster.submit("-N2", f"{RUN}{SAVER} TERM 1,2")
     await_ranks(2, "up{}")

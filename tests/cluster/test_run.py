@@ -122,6 +122,7 @@ def test_a_killed_agent(cluster, name):
 
 
 @pytest.mark.parametrize("node", ["gpu10", "gpu1"])
+@pytest.mark.long(but=["gpu10"])
 def test_a_cut_off_node_is_named_and_ends_its_own_ranks(cluster, node):
     job = cluster.submit("-N4", RUN + "--node-timeout 6" + worker("exec sleep 600"))
     await_ranks(4)
@@ -196,6 +197,7 @@ def test_a_step_is_cancelled_even_if_only_one_node_still_works(cluster, name):
     assert (report()["outcome"], len(report()["attempts"])) == ("cancelled", 1)
 
 
+@pytest.mark.long
 def test_a_kill_that_reaches_one_node_before_the_others_is_a_cancel(cluster):
     job = cluster.submit("-N4", RUN + "--retries 1 --wait 0" + worker("sleep 600"))
     await_ranks(4)
@@ -226,6 +228,7 @@ def test_a_warning_signal_arrives_once_and_the_script_goes_on(cluster, target):
     assert [text_of(f"got{rank}") for rank in range(4)] == ["USR1\n"] * 4
 
 
+@pytest.mark.long
 def test_one_array_task_is_requeued_after_its_checkpoint_up_to_the_limit(cluster):
     Path("worker").write_text(
         """life=$SLURM_ARRAY_TASK_ID.${SLURM_RESTART_COUNT:-0}
@@ -303,6 +306,7 @@ def test_each_folds_and_runs_beside_a_step_that_holds_everything(cluster):
     assert blocks[:3] == ["gpu[1-2]", "5\nsame", "gpu[10-11]"]
 
 
+@pytest.mark.long
 def test_each_retries_only_the_nodes_that_failed_and_names_them(cluster):
     Path("worker").write_text(
         """echo $DISTHELPERS_ATTEMPT >>$SLURMD_NODENAME
@@ -318,6 +322,7 @@ def test_each_retries_only_the_nodes_that_failed_and_names_them(cluster):
     assert output.endswith("sh failed on gpu[10-11]\n")
 
 
+@pytest.mark.long
 def test_each_goes_on_without_a_node_whose_slurmd_is_down(cluster):
     os.mkfifo("go")
     job = cluster.submit("-N4", SOURCE + "echo >up; read _ <go; dist_each -- echo here")

@@ -44,6 +44,7 @@ def test_a_spare_replaces_the_node_of_a_service(cluster):
     assert "rank 0 was served by gpu10" in output
 
 
+@pytest.mark.long
 def test_a_service_that_listens_only_on_loopback(cluster):
     service = "python -m http.server --bind 127.0.0.1 $SERVICE_PORT"
     script = f"{SOURCE}dist_run --service '{service}' --service-nodes 1 --ready-timeout 5 true"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
@@ -85,7 +84,7 @@ class RunPlan(Record):
     def starter(self) -> str:
         """Who starts the ranks, or whose variables they get."""
         if self.mpirun:
-            return f"through {os.path.basename(self.mpirun[0])}"
+            return f"through {self.mpirun[0].rpartition('/')[2]}"
         if FRAMEWORKS[self.framework].launchers:
             return f"through one {self.framework} on each node"
         return f"for {self.framework}"

@@ -1,22 +1,17 @@
-"""Sharing out cores on made-up machines, and binding real processes on this one."""
+"""Sharing out cores on made-up machines."""
 
-import os
 from collections import Counter
 
 import pytest
-from harness import cli
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import aurora_like, lumi_like
 from sysfs_tree import Tree
 
-from disthelpers import InputError, dist_run
 from disthelpers.job.binding import as_shares, gpus_of_ranks, share_out, split_evenly, split_near
 from disthelpers.system.cpus import parse_cpu_list
 from disthelpers.system.gpus import local_gpus
 from disthelpers.system.ranges import compress_ranges
-
-SHOW = "echo $LOCAL_RANK $OMP_NUM_THREADS $(awk '/Cpus_allowed_list/ {print $2}' /proc/self/status)"
 
 
 @st.composite
@@ -135,39 +130,3 @@ def test_falling_back_to_an_even_split(numa, mask, warning, capsys):
     tree.gpu("90:00.0", numa=numa)
     assert near_gpus(tree, 2, [0, 1, 4, 5], CUDA_VISIBLE_DEVICES=mask) == ["0,4", "1,5"]
     assert warning in capsys.readouterr().err
-
-
-def expected_lines(ranks):
-    shares = share_out(os.sched_getaffinity(0), ranks)
-    return [f"{rank} {it.threads} {compress_ranges(it.cpus)}" for rank, it in enumerate(shares)]
-
-
-def test_dist_run_binds_and_a_dry_run_shows_it():
-    launch = ["run", "--no-label", "--nproc-per-node=2", "--bind=cores"]
-    assert sorted(cli(*launch, "sh", "-c", SHOW).stdout.splitlines()) == expected_lines(2)
-    plan = cli(*launch, "--dry-run", "true").stdout
-    for line in expected_lines(2):
-        assert "rank {0}: CPUs {2}, {1} thread(s)\n".format(*line.split()) in plan
-    own = cli(*launch, "printenv", "OMP_NUM_THREADS", env={"OMP_NUM_THREADS": 7})
-    assert own.stdout == "7\n7\n"
-
-
-def test_exec_shares_out_what_the_tasks_have_between_them():
-    launch = ["run", "--no-label", "--nproc-per-node=2", "--bind=cores"]
-    done = cli(*launch, "disthelpers", "exec", "--bind=cores", "sh", "-c", SHOW)
-    assert sorted(done.stdout.splitlines()) == expected_lines(2)
-
-
-def test_a_task_whose_neighbour_does_not_bind_goes_on_unbound():
-    script = "[ $RANK = 0 ] || exit 0; disthelpers exec --bind cores -- echo went on"
-    env = {"DISTHELPERS_TIMEOUT": 0.2}
-    done = cli("run", "--no-label", "--nproc-per-node=2", "sh", "-c", script, env=env)
-    assert (done.stdout, "rank 0 is not bound" in done.stderr) == ("went on\n", True)
-
-
-def test_what_cannot_be_bound_is_refused():
-    with pytest.raises(InputError, match="choose from gpu, cores, none"):
-        dist_run(["true"], bind="numa")
-    assert (
-        "starts the ranks itself" in cli("run", "--bind=gpu", "torchrun", "a.py", status=2).stderr
-    )

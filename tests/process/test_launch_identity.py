@@ -95,6 +95,7 @@ def test_a_try_of_run_with_retry_keeps_its_place_in_the_script(node):
     head.wait()
 
 
+@pytest.mark.long
 def test_a_node_that_is_started_anew_takes_part_in_the_retry(node):
     rank = "echo >up$RANK.$DISTHELPERS_ATTEMPT; [ $DISTHELPERS_ATTEMPT = 2 ] || exec sleep 600"
     script = f"dist_run --nproc-per-node 1 --retries 1 --wait 0 -- sh -c '{rank}'"

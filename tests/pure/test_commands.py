@@ -1,11 +1,10 @@
-"""Launchers behind wrappers, and the warnings about commands."""
+"""Finding launchers behind wrappers."""
 
 import os
 import shlex
 from pathlib import Path
 
 import pytest
-from harness import cli, in_shell
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -207,21 +206,6 @@ def test_lightning_gets_to_see_the_scheduler(plan, files, line):
     assert ("TORCHELASTIC_RUN_ID" in text, messages) == (False, "")
 
 
-@pytest.mark.parametrize(("name", "status"), [("x.py", 127), ("./x.py", 126)])
-def test_a_python_file_as_the_command_shows_the_line_to_type(name, status):
-    Path("x.py").write_text("pass")
-    assert f"`dist_run -- python {name}`" in cli("run", name, status=status).stderr
-
-
-def test_a_launcher_that_only_shows_at_run_time_is_a_warning():
-    Path("torchrun").write_text(
-        "import time\nwhile 'has started' not in open('log').read(): time.sleep(0.02)"
-    )
-    Path("outer.py").write_text("import os; os.system('python torchrun x.py')")
-    in_shell("bash", "dist_run --nproc-per-node 2 python outer.py 2>log")
-    assert "has started torchrun once for each rank" in Path("log").read_text()
-
-
 @pytest.mark.parametrize(
     ("line", "scripts"),
     [
@@ -277,45 +261,3 @@ def test_grpc_reaches_the_addresses_without_the_proxy(plan, name):
     os.environ.update(https_proxy="http://proxy:3128", no_proxy="localhost")
     listed = "localhost,n1" if name == "jax" else "localhost,n1,n2"
     assert f"no_proxy={listed}" in plan("true", framework=name)[0].split()
-
-
-@pytest.mark.parametrize(
-    ("option", "hint"),
-    [
-        ("--nproc_per_node=2", "did you mean --nproc-per-node?"),
-        ("--max_restarts=2", "use --retries"),
-        ("--standalone", "leave it out"),
-        ("--retrys=2", "did you mean --retries?"),
-    ],
-)
-def test_an_unknown_option_gets_a_hint(option, hint):
-    assert hint in cli("run", option, "--", "touch", "ran", status=2).stderr
-    assert not os.listdir()
-
-
-@pytest.mark.parametrize(
-    "option", ["--service", "--ready-cmd", "--requeue-on", "--fabric", "--hosts"]
-)
-def test_a_second_value_does_not_silently_replace_the_first(option):
-    done = cli("run", option, "touch a", option, "touch b", "--", "true", status=2)
-    assert f"{option} can be given only once" in done.stderr
-    assert not os.listdir()
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["--env", "A=hunter2"],
-        ["--env", "A=hunter2", "--container=a", "--runtime=docker"],
-        ["--container=a", "--runtime=docker", "--runtime-arg=--env=A=hunter2"],
-        ["--service", "HF_TOKEN=hunter2 serve --api-key hunter2"],
-        ["--fabric", "site.env"],
-        ["--", "train", "--wandb-api-key", "hunter2"],
-    ],
-)
-def test_a_dry_run_shows_no_secret(options):
-    Path("site.env").write_text("HF_TOKEN=hunter2\n")
-    Path("docker").touch(0o755)
-    done = cli("run", "--dry-run", *options, "true", env={"PATH": os.getcwd()})
-    assert "..." in done.stdout
-    assert "hunter2" not in done.stdout + done.stderr

@@ -50,6 +50,7 @@ def test_a_crash_stops_the_others_while_nobody_reads_their_flood():
 
 
 @pytest.mark.parametrize("has_reader", [False, True])
+@pytest.mark.long(but=["False"])
 def test_a_log_file_that_blocks_is_a_warning_and_spares_the_other_logs(has_reader):
     Path("logs").mkdir()
     os.mkfifo(fifo := "logs/local.attempt1.rank0.log")

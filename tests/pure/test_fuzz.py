@@ -1,24 +1,21 @@
 """Whatever a parser is fed, it raises a DistHelpersError or gives a result with a known property.
 
-FUZZ_EXAMPLES=100000 makes a long run of it.
+`test_valid_input.py` shows that it does not just refuse everything.
 """
 
 import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
-from environments import BATCH, OPENMPI, SALLOC, STEP, TORCHRUN
-from hypothesis import example, given, settings
+from fuzzing import accepted, files, fuzz, soup
+from hypothesis import example, given
 from hypothesis import strategies as st
 from machines import roce_node
 
 from disthelpers import (
-    DistHelpersError,
     compress_hostlist,
-    current_job,
     expand_hostlist,
     read_hostfile,
     write_hostfile,
@@ -26,7 +23,6 @@ from disthelpers import (
 from disthelpers.fabric.explain import explain
 from disthelpers.fabric.load import plan_fabric
 from disthelpers.fabric.review import _RULES
-from disthelpers.fabric.site_file import read_site_files
 from disthelpers.job.schedulers.slurm import scontrol
 from disthelpers.job.schedulers.slurm.variables import gpu_request
 from disthelpers.job.variables import compress_counts, parse_counts
@@ -34,29 +30,6 @@ from disthelpers.launch.containers.request import parse_container
 from disthelpers.launch.protocol import frames, messages
 from disthelpers.launch.protocol.lines import last_lines
 from disthelpers.rendezvous import wire
-
-fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
-
-NUMBERS = ["0", "1", "4", "007", "-1", "65536", "99999999999", "9" * 5000, "²", "٣", "1e9", "nan"]
-PUNCTUATION = [*"[](),:=-^$#{}\"'\\/.% \t\r\n", "\ufeff", "\udcff", "[" * 2000]
-
-
-def soup(*tokens):
-    """Text from the parser's own vocabulary, which reaches far deeper than random characters."""
-    pieces = st.sampled_from([*tokens, *tokens, *NUMBERS, *PUNCTUATION])
-    return st.lists(pieces, max_size=12).map("".join)
-
-
-def files(*tokens):
-    return soup(*tokens, "\0").map(os.fsencode) | st.binary(max_size=40)
-
-
-def accepted(function, *arguments, **keywords):
-    """Return the function's result, or None if it refuses. Any other exception fails the test."""
-    try:
-        return function(*arguments, **keywords)
-    except DistHelpersError:
-        return None
 
 
 @fuzz
@@ -86,26 +59,6 @@ def test_gpu_requests(text):
         assert gpu_request({"REQUEST": f"{text},v100:3,{text}"}, "REQUEST") == 2 * count + 3
 
 
-JOB_VARIABLES = sorted(
-    {*STEP, *TORCHRUN, *OPENMPI, "SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK"}
-    | {f"SLURM_GPUS{ending}" for ending in ("", "_PER_NODE", "_PER_TASK", "_ON_NODE")}
-    | {"SLURM_JOB_CPUS_PER_NODE", "SLURM_HET_SIZE", "SLURM_DISTRIBUTION", "CUDA_VISIBLE_DEVICES"}
-)
-
-
-@fuzz
-@given(
-    st.sampled_from([{}, SALLOC, BATCH, STEP, STEP | TORCHRUN, BATCH | OPENMPI]),
-    st.dictionaries(st.sampled_from(JOB_VARIABLES), soup("gpu1", "(x3)", "a100:"), max_size=2),
-)
-def test_a_jobs_environment(env, damage):
-    os.environ["PATH"] = "/nowhere"  # No scontrol.
-    if job := accepted(current_job, env | damage):
-        assert (job.rank is None) == (job.launcher is None)
-        assert job.rank is None or 0 <= job.rank < job.world_size
-        assert not job.nodes or len(job.nodes) == job.num_nodes
-
-
 @fuzz
 @given(
     soup("NodeList=", "   Nodes=", " CPU_IDs=", " GRES=gpu:", "gpu[1-2]", "JobId=", " NumTasks=")
@@ -126,30 +79,6 @@ def test_hostfiles(content):
     Path("file").write_bytes(content)
     if nodes := accepted(read_hostfile, "file"):
         assert read_hostfile(write_hostfile("again", hosts=nodes)) == nodes
-
-
-@fuzz
-@given(soup("$A", "${A}", "${A:-", "${C:-c}", '"$A b"', "'a b'", "$A$A$A$A" * 40))
-@example("${C:-c}\"$A b\"'#' # why")
-def test_a_site_files_value_is_the_one_that_a_shell_assigns(text):
-    Path("file").write_bytes(line := os.fsencode(f"B={text}"))
-    values = accepted(read_site_files, ["file"], {"A": "a"}, {})
-    # We also take unquoted spaces and other line ends, which a shell reads in its own way.
-    unquoted = re.sub(r"\"[^\"]*\"|'[^']*'| #.*", "", text)
-    if values and not re.search(r"\s", unquoted) and not re.search(r"[\r\n]|:-[^}]*[\"']", text):
-        shown = subprocess.check_output(
-            ["/bin/sh", "-c", line + b'\nprintf %s "$B"'], env={"A": "a"}
-        )
-        assert os.fsencode(values["B"].value) == shown
-
-
-@fuzz
-@given(files("export ", "unset A", "A=", "B=", "$B", "$A", "${A}", "${A:-", "A=$A$A$A$A\n" * 40))
-@example(b"export B=$A")
-def test_site_files_give_variables_that_a_program_can_have(content):
-    Path("file").write_bytes(content)
-    for name, entry in (accepted(read_site_files, ["file"], {"A": "a"}, {}) or {}).items():
-        subprocess.run(["/bin/true"], env={name: entry.value or ""}, check=True)
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 """From output and stacks to a culprit, with plain values."""
 
-import re
-
 import pytest
-from harness import cli, text_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disthelpers import Attempt, InputError, dist_run
+from disthelpers import Attempt
 from disthelpers.launch.agent import scanner
 from disthelpers.launch.agent.py_spy import parse
 from disthelpers.launch.agent.scanner import KEYWORDS
@@ -395,14 +392,6 @@ def test_a_program_that_is_installed_keeps_its_frames():
     assert len(stack_rows(fold_stacks(seen(rank, **at(rank)) for rank in range(100)))) == 9
 
 
-def test_the_line_that_matters_outlasts_any_noise():
-    script = (
-        "echo 'F1225 10:00:00.000000 1 x.cc:7] Check failed: n > 0' >&2; seq 300000 >&2; exit 1"
-    )
-    result = dist_run(["sh", "-c", script], show_ranks=[])
-    assert result.failure.last_lines == ("F1225 10:00:00.000000 1 x.cc:7] Check failed: n > 0",)
-
-
 def test_a_flood_of_warnings_is_not_all_searched_but_its_end_is(monkeypatch):
     monkeypatch.setattr(scanner, "_BURST_SECONDS", 1e-9)
     monkeypatch.setattr(scanner, "_TIME_SHARE", 0)
@@ -411,22 +400,3 @@ def test_a_flood_of_warnings_is_not_all_searched_but_its_end_is(monkeypatch):
     assert not it.feed(2, b"MemoryError\n", 0)
     it.finish(b"", 0)
     assert [clue.cause for clue in it.finder.clues] == ["program", "memory"]
-
-
-def test_only_progress_holds_off_the_stall_time_out():
-    chatty = ["sh", "-c", "while echo waiting; do sleep 0.02; done"]
-    result = dist_run(chatty, stall_timeout=0.2, progress=r"^step \d", show_ranks=[])
-    assert (result.outcome, result.failure.stacks[0].ranks) == ("stalled", (0,))
-    with pytest.raises(InputError, match="no regular expression"):
-        dist_run(chatty, stall_timeout=1, progress="(")
-
-
-def test_timestamps_and_each_ranks_usage():
-    done = cli("run", "--timestamps", "--log-dir=.", "--report=report", "printf", r"a\nb\n")
-    stamp = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3} "
-    assert re.fullmatch(rf"{stamp}\[\S+:0\] a\n{stamp}\[\S+:0\] b\n", done.stdout)
-    assert re.fullmatch(rf"{stamp}a\n{stamp}b\n", text_of("local.attempt1.rank0.log"))
-    hungry = "import time; data = bytes(range(256)) * 2**18\nwhile time.process_time() < 0.1: pass"
-    (rank,) = dist_run(["python", "-c", hungry]).attempts[0].ranks
-    assert rank.peak_memory > 2**26
-    assert rank.seconds >= 0.1 <= rank.cpu_seconds

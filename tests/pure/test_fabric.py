@@ -1,5 +1,4 @@
 import doctest
-import json
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +6,7 @@ from pathlib import Path
 import machines
 import pytest
 from environments import BATCH, parse
-from harness import cli, doc_examples
+from harness import doc_examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import H100_COMPUTE, aws, dgx_h100, laptop, mi300x, p5, roce_node, slingshot_node
@@ -273,20 +272,6 @@ def test_open_mpi_never_gets_an_inclusion_beside_an_exclusion():
     assert "OMPI_MCA_btl_tcp_if_include" not in values(sysroot=tree)
 
 
-def test_our_own_values_are_replaced_or_unset_on_other_hardware():
-    os.environ.update(fabric_env(sysroot=dgx_h100("first")), UCX_NET_DEVICES="all")
-    script = cli("fabric", "--sysroot", laptop("second")).stdout
-    assert "unset NCCL_IB_HCA\n" in script
-    assert "export NCCL_SOCKET_IFNAME='=wlp2s0'\n" in script
-    assert "UCX_NET_DEVICES" not in script
-
-
-def test_the_command_line_gives_what_python_does():
-    tree = roce_node("tree")
-    done = cli("fabric", "roce", "--format", "json", "rocm", "--sysroot", tree)
-    assert json.loads(done.stdout) == fabric_env("roce", "rocm", sysroot=tree)
-
-
 @pytest.mark.parametrize(
     ("presets", "sysroot", "message"),
     [
@@ -334,20 +319,6 @@ def test_odd_files_never_cause_a_traceback(tmp_path_factory, build, random):
             path.write_bytes(odd)
     env = {**os.environ, "NCCL_IB_HCA": "mlx5_1", "NCCL_IB_GID_INDEX": "3", "NCCL_VERSION": "2.18"}
     assert explain(plan_fabric([], env, sysroot=tree)).startswith("Hardware\n")
-
-
-@pytest.mark.parametrize("scheduler", ["slurm", "lsf"])
-def test_a_script_that_cannot_ask_its_nodes_exports_nothing_of_its_own_host(scheduler):
-    job = BATCH if scheduler == "slurm" else {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 1 b 1"}
-    env = job | {"PATH": "/nowhere"}
-
-    def exported(**more):
-        found = json.loads(cli("fabric", "efa", "--format=json", env=env | more).stdout)
-        return {name: it for name, it in found.items() if not name.startswith("DISTHELPERS_")}
-
-    assert exported() == parse(EFA)
-    named = parse(f"{EFA} NCCL_SOCKET_IFNAME==lo GLOO_SOCKET_IFNAME=lo")
-    assert exported(DISTHELPERS_INTERFACE="lo") == named
 
 
 def test_the_manual_shows_what_the_presets_export():

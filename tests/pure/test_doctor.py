@@ -1,13 +1,6 @@
-"""The doctor on this machine, and its judgement of what the cluster tests cannot inject."""
-
-import json
-import os
-import pty
-import socket
-import subprocess
+"""The doctor's judgement of what the cluster tests cannot inject."""
 
 import pytest
-from harness import BIN, DEADLINE, cli
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +13,6 @@ from disthelpers.launch.doctor.network_checks import network_checks
 from disthelpers.launch.doctor.node_checks import node_checks
 from disthelpers.launch.doctor.results import Problem, make_check, make_result
 from disthelpers.launch.protocol.messages import Measured
-from disthelpers.rendezvous.head import Endpoint
 
 GPUS = Facts(installed_gpus=8, cpus=8)
 RDMA = GPUS.replace(adapters="8 x InfiniBand at 400 Gb/s")
@@ -34,24 +26,6 @@ def judged(*groups, gpus=8):
     names = iter("abcdefgh")
     alike = [[(Node(next(names), 8, gpus), facts) for facts in group] for group in groups]
     return findings(node_checks(alike, Advice(), has_commands=False))
-
-
-def test_this_machine():
-    report = json.loads(cli("doctor", "--json", "--", "sh").stdout)
-    assert (report["ok"], report["bad_nodes"]) == (True, [])
-    text = cli("doctor", "--path", "no\nsuch", "--check-cmd", "echo why; exit 3", status=1).stdout
-    assert "no\\nsuch is missing" in text
-    assert "exited with 3: why" in text
-    assert "\x1b" not in text
-    assert "--exclude" not in text
-
-
-def test_colour_on_a_terminal():
-    ours, theirs = pty.openpty()
-    subprocess.run([BIN / "disthelpers", "doctor"], stdout=theirs, env={}, timeout=DEADLINE)
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert terminal.read(7) == b"\x1b[32mok"
 
 
 @pytest.mark.parametrize(
@@ -122,17 +96,6 @@ def test_several_cut_off_nodes_and_a_firewall_between_all():
     )
     everywhere = diagnose_calls(4, lambda *_: True)
     assert (everywhere.ok, everywhere.exclude) == (False, ())
-
-
-def test_the_listener_answers_only_its_own_job():
-    endpoint = "127.0.0.1", probe.answer_calls("secret", "a")
-    with socket.create_connection(endpoint), socket.create_connection(endpoint) as stranger:
-        stranger.sendall(b'{"secret": "guess"}\n')
-        assert stranger.recv(1) == b""
-        found = probe.call_all(
-            "secret", "127.0.0.1", dict.fromkeys("ab", Endpoint(*endpoint)), DEADLINE
-        )
-    assert found == {"a": "", "b": "another host has its address"}
 
 
 def slow(sending, receiving=None):

@@ -1,11 +1,8 @@
-import json
 from itertools import groupby
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from environments import BATCH, OPENMPI, SALLOC, STEP, TORCHRUN, changed, parse
-from harness import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -231,16 +228,3 @@ def test_gpus_in_scontrols_details(gres, count):
     )
     (record,) = parse_records(text)
     assert (record.hosts, record.gpus) == (["n1"], [count])
-
-
-@pytest.mark.parametrize("env", [{}, STEP, STEP | TORCHRUN, OPENMPI, SALLOC, {"SLURM_JOB_ID": "1"}])
-def test_info_gives_every_value_a_source(env):
-    env = env | {"PATH": Path.cwd()}
-    info = json.loads(cli("info", "--json", env=env).stdout)
-    required = "scheduler job_id primary world_size nodes rank local_rank node_rank sources"
-    assert set(required.split()) <= set(info)
-    known = [name for name, value in info.items() if value not in (None, []) and name != "sources"]
-    rows = {line.split()[0]: line for line in cli("info", env=env).stdout.splitlines()}
-    for name in known:
-        assert info["sources"][name]
-        assert rows[name].endswith(info["sources"][name])

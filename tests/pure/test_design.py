@@ -15,6 +15,7 @@ from disthelpers.job.launchers import LAUNCHERS
 from disthelpers.job.schedulers import SCHEDULERS, scheduler_named
 from disthelpers.job.transports import TRANSPORTS
 from disthelpers.launch.containers.runtimes import RUNTIMES
+from disthelpers.launch.lifecycle import agent, coordinator
 from disthelpers.rendezvous.frameworks import FRAMEWORKS
 
 PACKAGE = ROOT / "src/disthelpers"
@@ -25,10 +26,13 @@ CLASSES = {name: it for name, it in PUBLIC.items() if inspect.isclass(it)}
 
 
 def layers():
-    """Return each part's height, from the table in the manual."""
-    table = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("##")[0]
-    rows = [re.findall(r"`([\w/]+?)/?`", row) for row in table.splitlines() if row.startswith("|")]
-    return {tuple(name.split("/")): -index for index, row in enumerate(rows) for name in row}
+    """Return each file's or folder's height, from the two tables in the manual."""
+    page = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("## ")[0]
+    heights = {}
+    for folder, table in zip([(), ("launch",)], re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)):
+        for index, row in enumerate(table.splitlines()[2:]):
+            heights |= {(*folder, it): -index for it in re.findall(r"`(\w+)", row.split("|")[2])}
+    return heights
 
 
 def imports(module):
@@ -40,18 +44,45 @@ def imports(module):
                 yield next((it for it in options if it in MODULES), (*base, "__init__"))
 
 
-def test_imports_point_down():
-    height = layers()
-
-    def part_of(module):
-        return max((part for part in height if module[: len(part)] == part), key=len)
-
-    modules = MODULES.keys() - {("__init__",)}
-    assert set(map(part_of, modules)) == set(height)
+def test_no_folder_imports_upward():
+    height, modules = layers(), {module for module in MODULES if module[1:] != ("__init__",)}
+    modules.remove(("__init__",))
+    assert {it[:1] for it in modules} | {it[:2] for it in modules if it[0] == "launch"} == {*height}
     for module in modules:
-        for other in set(imports(module)) & modules:
-            own, theirs = part_of(module), part_of(other)
+        for other in set(imports(module)) - {("__init__",), ("launch", "__init__")}:
+            depth = 2 if module[0] == other[0] == "launch" else 1
+            own, theirs = module[:depth], other[:depth]
             assert own == theirs or height[theirs] < height[own], f"{module} imports {other}"
+
+
+def standard_imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def test_the_life_cycle_has_no_clock_socket_or_process():
+    used = {name for it in MODULES if it[1:2] == ("lifecycle",) for name in standard_imports(it)}
+    assert "enum" in used
+    assert not used & {"os", "time", "socket", "select", "subprocess", "threading", "random"}
+
+
+def test_no_private_module_is_imported():
+    used = {name for module in MODULES for name in standard_imports(module)}
+    assert [name for name in used if name.startswith("_")] == ["__future__"]
+
+
+def test_only_the_schedulers_own_code_compares_its_name():
+    comparison = re.compile(r"scheduler(\.name)? (==|!=|in|not in) [(\"]")
+    others = (path for it, path in MODULES.items() if it[1:2] not in [("schedulers",)])
+    assert not [path for path in others if comparison.search(path.read_text())]
+
+
+def test_the_manuals_diagram_has_every_phase():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert not [phase for phase in (*coordinator.Phase, *agent.Phase) if phase.name not in page]
 
 
 def test_imports_form_no_cycle():
