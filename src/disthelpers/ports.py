@@ -15,13 +15,13 @@ import time
 from itertools import islice
 
 from .errors import DeadlineError, DistHelpersError, InputError, quoted
+from .system import timing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
 DEFAULT_WAIT = 600
-_CONNECT_SECONDS, _LONGEST_PAUSE = 5, 0.5
 
 # The ranks of a launch look for each other here, so these are never handed out by default.
 MEETING_PORTS = range(14000, 14996)
@@ -97,11 +97,11 @@ def wait_for_port(port: int, host: str = "localhost", *, timeout: float = DEFAUL
     if not all(char.isalnum() or char in "._-:%" for char in host) or ".." in f".{host}":
         raise InputError(f"{quoted(host)} is no host name or address")
     seconds_left, pause = clock.countdown(arguments.check_seconds("timeout", timeout)), 0.01
-    while problem := connection_problem(host, port, min(max(seconds_left(), 1), _CONNECT_SECONDS)):
+    while problem := connection_problem(host, port, min(max(seconds_left(), 1), timing.ANSWER)):
         if seconds_left() <= 0:
             raise DeadlineError(f"waited {timeout:g} s for port {port} on {host}: {problem}")
         time.sleep(max(0, min(pause, seconds_left())))
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        pause = min(2 * pause, timing.MOMENT)
 
 
 def connection_problem(host: str, port: int, timeout: float) -> str | None:

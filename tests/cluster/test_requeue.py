@@ -121,8 +121,8 @@ def test_only_a_signal_that_may_be_slurms_leaves_the_killing_to_it(cluster, wrap
     Path("probe.py").write_text(
         """if 1:
         import disthelpers, os
-        from disthelpers.launch.coordinator import spec
-        spec.DEFAULT_GRACE = 0.1  # So the limit is the cluster's KillWait, 5 s.
+        from disthelpers.system import timing
+        timing.GRACE = 0.1  # So the limit is the cluster's KillWait, 5 s.
         print(os.getpid(), file=open("pid", "w"), flush=True)
         disthelpers.dist_run(os.sys.argv[1:])"""
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import Background, await_ranks, shell_command, text_of
 
-from disthelpers import get_unused_port
+from disthelpers import get_unused_port, get_unused_ports
 
 WORK = "dist_run --start-timeout {} --nproc-per-node 1 -- sh -c 'echo $0 >>done$NODE_RANK' {}"
 PREPARE, TRAIN = WORK.format(60, "prepare"), WORK.format(60, "train")
@@ -148,3 +148,17 @@ def test_the_count_of_a_script_that_has_ended_is_removed(node, tmp_path):
     for _ in range(2):
         node(1, WORK.format(0.01, "x")).wait(124)
     assert len(os.listdir(tmp_path / f"disthelpers-launches-{os.getuid()}")) == 1
+
+
+def test_a_try_that_fails_before_its_launch_does_not_shift_the_count(node):
+    stage = '[ "$NODE_RANK$DISTHELPERS_ATTEMPT" != 11 ]'
+    script = f"{TRAIN}; f() {{ {stage} && {TRAIN}; }}; run_with_retry f 2 0"
+    for call in [node(rank, script) for rank in range(2)]:
+        call.wait()
+
+
+def test_launches_on_different_ports_may_come_in_any_order(node):
+    first, second = (f"dist_run --master-port {port} true" for port in get_unused_ports(2))
+    head = node(0, f"{first} & {second}; wait $!")
+    node(1, f"{second}; {first}").wait()
+    head.wait()

@@ -170,3 +170,28 @@ def test_the_doctor(peer):
 )
 def test_mistakes(options, problem):
     assert problem in cli("run", *options.split(), "true", status=2).stderr
+
+
+@pytest.mark.long
+def test_a_node_that_is_evicted_while_others_are_awaited_may_come_back(peer):
+    head, evicted = peer(0, "true"), peer(1, "true")
+    wait_until(lambda: "for node rank 2" in head.stderr, "the first node to join")
+    evicted.send_signal(signal.SIGTERM)
+    evicted.wait(143)
+    for call in (peer(1, "true"), peer(2, "true"), head):
+        call.wait()
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_stalled_head_blames_no_node_and_keeps_no_rank_from_saving(peer, is_cancelled):
+    rank = "trap 'echo >saved$RANK; exit' TERM; echo >up$RANK.1; sleep 600 & wait"
+    options = "--node-timeout=2", "--report=report", "sh", "-c", rank
+    head, other = (peer(number, *options, nnodes=2) for number in range(2))
+    await_ranks(2)
+    head.send_signal(signal.SIGSTOP)
+    if is_cancelled:
+        other.send_signal(signal.SIGTERM)
+    other.wait(143 if is_cancelled else 1)
+    head.send_signal(signal.SIGCONT)
+    head.wait(143 if is_cancelled else 1)
+    assert (Path("saved1").exists(), json.loads(text_of("report"))["exclude"]) == (is_cancelled, [])

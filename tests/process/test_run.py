@@ -203,6 +203,13 @@ def test_a_killed_agent_leaves_no_rank():
     assert not is_running(text_of("pid").strip())
 
 
+def test_a_killed_agents_ranks_still_get_their_time_to_save():
+    script = """trap 'sleep 0.2; echo >saved; exit' TERM; exec >log 2>&1
+        sleep 600 & kill -KILL $PPID; wait"""
+    assert "outlived" not in ranks(1, script, status=1).stderr
+    assert Path("saved").exists()
+
+
 def test_lines_stay_whole_and_streams_apart():
     program = """if 1:
         import os

@@ -23,6 +23,7 @@ CAUGHT = [
     "try: fail()\nexcept ValueError: traceback.print_exc()",
     "for _ in [1]:\n try: fail()\n except Exception: logging.exception('oh')",
     "def main():\n try: fail()\n except ValueError: traceback.print_exc()\nmain()",
+    "for _ in [1]:\n try: fail()\n except ValueError:\n  traceback.print_exc(); continue\n  raise",
     "threading.Thread(target=fail).start()",
     "open('other.py', 'w').write('1 / 0'); subprocess.run([sys.executable, 'other.py'])",
     "open('other.py', 'w').write('1 / 0'); subprocess.run([sys.executable, '-m', 'other'])",

@@ -12,8 +12,7 @@ from disthelpers import fabric_env
 from disthelpers.fabric.explain import explain
 from disthelpers.fabric.load import plan_fabric
 from disthelpers.fabric.selection import select_ports
-from disthelpers.system.adapters import Port
-from disthelpers.system.machine import Machine, read_machine
+from disthelpers.system.machine import Machine, Port, read_machine
 
 pytestmark = pytest.mark.usefixtures("own_home")
 

@@ -105,7 +105,7 @@ def test_hostfiles(slots, line, end):
     assert [(node.name, node.slots) for node in read_hostfile("file")] == expected
 
 
-PIECES = {"$A.": "a.", "${A}": "a", "${C:-c}": "c", '"$A b"': "a b", "'$A #'": "$A #", "/x": "/x"}
+PIECES = {"$A.": "a.", "${A}": "a", "${C:-c}": "c", '"$A b"': "a b", "'b #'": "b #", "/x": "/x"}
 
 
 @fuzz

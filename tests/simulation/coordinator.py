@@ -7,7 +7,7 @@ from simulation.world import Process
 from disthelpers.launch.lifecycle import events
 from disthelpers.launch.lifecycle.coordinator import Phase
 from disthelpers.launch.protocol import messages
-from disthelpers.launch.protocol.timing import Time
+from disthelpers.system.timing import Time
 
 SPEC = messages.LaunchSpec(
     *("", None, messages.RunOnce(), (), "", "", "", "", "", (), {}, {}, {}, None),

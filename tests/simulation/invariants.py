@@ -1,13 +1,16 @@
 """What must hold in every schedule. The numbers are those of `docs/architecture.md`."""
 
+import re
 import signal
 
 from simulation.schedule import CANCELS, HARMLESS, OF_A_NODE, WARNINGS
 from simulation.world import Violation
 
+from disthelpers import expand_hostlist
 from disthelpers.launch.lifecycle import events
 from disthelpers.launch.lifecycle.coordinator import Phase
-from disthelpers.launch.protocol import messages, timing
+from disthelpers.launch.protocol import messages
+from disthelpers.system import timing
 
 OUT_OF_REACH = ("cut", "stall", "black_hole", "reset", "power_off", "suspend")
 
@@ -148,4 +151,6 @@ def _check_survival(launch):
 
 def _is_named(launch, host):
     logs = (action for _, action in launch.coordinator.actions if isinstance(action, events.Log))
-    return any(host in log.text or "n[" in log.text for log in logs)
+    texts = (log.text for log in logs if log.kind != "info" and "still waiting" not in log.text)
+    hostlists = (it for text in texts for it in re.findall(r"\bn(?:\d+|\[[\d,-]+\])", text))
+    return any(host in expand_hostlist(hostlist) for hostlist in hostlists)

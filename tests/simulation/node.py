@@ -10,8 +10,9 @@ from disthelpers.launch.diagnosis.evidence import Clue, ProcessExit
 from disthelpers.launch.diagnosis.evidence import Process as Named
 from disthelpers.launch.lifecycle import agent as machine
 from disthelpers.launch.lifecycle.agent import Event, HoldRanks, Phase, SignalRanks
-from disthelpers.launch.protocol import messages, session, timing
+from disthelpers.launch.protocol import messages, session
 from disthelpers.rendezvous.head import Endpoint
+from disthelpers.system import timing
 
 LOST_PEER = Clue(None, ["Connection closed by peer"], "unknown", "lost-peer", "", 0, 0)
 

@@ -172,3 +172,9 @@ def test_trouble_after_the_last_exit_is_only_a_warning():
 def test_a_rank_that_has_only_saved_is_no_success_however_long_the_others_go_on():
     faults = Fault(1, "cut", "n0", 90), Fault(8, "warn_script")
     assert summary(result(*faults, nodes=2)) == ("cancelled", 1, ())
+
+
+def test_the_log_says_once_that_a_silent_node_is_awaited():
+    launch = play(Schedule([Fault(5, "stall", seconds=400)]))
+    logs = [it.text for _, it in launch.coordinator.actions if isinstance(it, events.Log)]
+    assert [text[:19] for text in logs[1:]] == ["n1: no sign of life"]

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 
-from disthelpers.launch.protocol.timing import Time
+from disthelpers.system.timing import Time
 
 
 class Violation(AssertionError):

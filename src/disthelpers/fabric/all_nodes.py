@@ -13,7 +13,7 @@ from ..errors import DistHelpersError
 from ..job.discovery import discover, discover_allocation
 from ..job.schedulers import find_scheduler
 from ..job.transports import choose_transport
-from ..system import ownership, settings
+from ..system import ownership, settings, timing
 from ..system.clock import countdown
 from ..system.interpreter import own_command
 from ..system.log import warn
@@ -22,9 +22,6 @@ from ..system.ownership import Changes
 from . import variables
 from .plan import PRESET_SCOPE, SITE_SCOPE, Plan, make_plan
 from .request import Request
-
-_QUERY_TIMEOUT = 30
-_SECONDS_TO_END = 2
 
 Values = Mapping[str, str]
 
@@ -73,7 +70,7 @@ def ask_nodes(env: Mapping[str, str]) -> list[Values]:
         output = _run(
             [transport.command_line(start.words, query) for start in starts],
             transport.starting_environment(),
-            settings.timeout(env, _QUERY_TIMEOUT),
+            settings.timeout(env, timing.REMOTE),
         )
     except (DistHelpersError, OSError):  # As in a container, which has no scheduler's programs.
         return []
@@ -141,6 +138,6 @@ def _run(commands: Sequence[Sequence[str]], env: Mapping[str, str], seconds: flo
 def _end(process: subprocess.Popen[bytes]) -> None:
     process.terminate()  # So that it takes its step along.
     try:
-        process.wait(_SECONDS_TO_END)
+        process.wait(timing.NEWS)
     except subprocess.TimeoutExpired:
         process.kill()

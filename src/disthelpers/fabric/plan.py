@@ -11,7 +11,7 @@ from ..system import network, ownership, settings
 from ..system.machine import Machine
 from ..system.ownership import MARKER_PREFIX, UNSET, Changes
 from ..system.record import Record
-from .config_files import configured_values
+from .libraries import configured_values
 from .presets import PRESETS, Context, Notice, Offer, control_interface
 from .request import Request
 from .variables import MIOPEN_CACHE, is_fabric_variable, miopen_directory

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ..system.adapters import Gid, Port
-from ..system.machine import Machine
+from ..system.machine import Gid, Machine, Port
 from ..system.record import Record
 
 _IPV4_PREFIX = "0000:0000:0000:0000:0000:ffff:"

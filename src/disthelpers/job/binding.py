@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 
 from ..system.cpus import Core, cores_of, numa_node_of, numa_nodes
-from ..system.gpu_devices import visible_gpus
+from ..system.gpus import visible_gpus
 from ..system.log import warn
 from ..system.record import Record
 from .schedulers import Scheduler

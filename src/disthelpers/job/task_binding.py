@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from ..system import settings
+from ..system import settings, timing
 from ..system.clock import countdown
 from ..system.log import warn
 from ..system.ranges import compress_ranges
@@ -27,8 +27,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_DEFAULT_TIMEOUT = 60
-_REDIAL_SECONDS = 0.02
 _CREDENTIALS = struct.Struct("iII")  # A process, its user and its group.
 
 
@@ -41,7 +39,7 @@ def bind_task(job: Job, env: Mapping[str, str], *, near_gpu: bool) -> Share | No
     own = {"rank": job.local_rank, "cpus": sorted(os.sched_getaffinity(0)), "gpu": gpu}
     key = f"{os.getuid()} {job.job_id} {job.launcher} {job.launch_id} {job.node_name}"
     address = f"\0disthelpers/bind/{hashlib.sha256(os.fsencode(key)).hexdigest()}"
-    seconds = settings.timeout(env, _DEFAULT_TIMEOUT)
+    seconds = settings.timeout(env, timing.SLOW)
 
     def decide(tasks: list[Any]) -> list[Any]:
         scheduler, cpus = find_scheduler(env), {cpu for task in tasks for cpu in task["cpus"]}
@@ -87,7 +85,7 @@ def _answer(
                 listener.bind(address)
                 listener.listen(count)
             while len(tasks) < count:
-                listener.settimeout(max(seconds_left(), _REDIAL_SECONDS))
+                listener.settimeout(max(seconds_left(), timing.POLL))
                 caller = stack.enter_context(listener.accept()[0])
                 if _is_our_users(caller):
                     task = _receive(caller, seconds_left())
@@ -101,16 +99,16 @@ def _answer(
 def _ask(address: str, own: Any, seconds_left: Callable[[], float]) -> Any:
     while seconds_left() > 0:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(max(seconds_left(), _REDIAL_SECONDS))
+            connection.settimeout(max(seconds_left(), timing.POLL))
             if not connection.connect_ex(address) and _is_our_users(connection):
                 connection.sendall(json.dumps(own).encode() + b"\n")
                 return _receive(connection, seconds_left())
-        time.sleep(_REDIAL_SECONDS)
+        time.sleep(timing.POLL)
     raise TimeoutError
 
 
 def _receive(connection: socket.socket, seconds: float) -> Any:
-    connection.settimeout(max(seconds, _REDIAL_SECONDS))
+    connection.settimeout(max(seconds, timing.POLL))
     with connection.makefile("rb") as stream:
         return json.loads(stream.readline())
 

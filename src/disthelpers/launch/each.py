@@ -12,11 +12,10 @@ from ..errors import DeadlineError, InputError
 from ..job import Node
 from ..job.model import with_all_nodes
 from ..retry import RetryPolicy
-from ..system import arguments, settings
+from ..system import arguments, settings, timing
 from ..system.literals import RuntimeName
 from ..system.log import STDERR, STDOUT, report_failure, warn
 from ..system.signals import signal_name
-from .containers.request import DEFAULT_PULL_TIMEOUT
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import LaunchContext, launch_context
 from .coordinator.driver import Driver
@@ -54,7 +53,7 @@ def dist_each(
     mounts: Iterable[str | os.PathLike[str]] = (),
     workdir: str | os.PathLike[str] | None = None,
     runtime_args: Sequence[str] = (),
-    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
+    pull_timeout: float = timing.DOWNLOAD,
     timeout: float | None = None,
     start_timeout: float | None = None,
     node_timeout: float | None = None,

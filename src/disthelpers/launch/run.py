@@ -13,10 +13,9 @@ from ..rendezvous.framework_choice import choose_framework
 from ..rendezvous.frameworks import FRAMEWORKS
 from ..rendezvous.rank_env import check_binding
 from ..retry import RetryPolicy
-from ..system import arguments
+from ..system import arguments, timing
 from ..system.literals import Binding, FrameworkName, RuntimeName, ServiceName
 from ..system.log import STDERR, STDOUT, warn
-from .containers.request import DEFAULT_PULL_TIMEOUT
 from .coordinator.capture import CapturedOutput
 from .coordinator.context import launch_context
 from .coordinator.options import (
@@ -39,7 +38,6 @@ from .protocol.services import SERVICES
 from .running import RunCall, run_launch
 
 DEFAULT_MAX_REQUEUES = 10
-DEFAULT_READY_TIMEOUT = 1800.0
 
 _ACTIVITY_REPORTS = 20  # At most this many from each agent in one time-out.
 
@@ -67,13 +65,13 @@ def dist_run(
     service: str | None = None,
     service_nodes: int | None = None,
     ready_command: str | None = None,
-    ready_timeout: float = DEFAULT_READY_TIMEOUT,
+    ready_timeout: float = timing.DOWNLOAD,
     container: str | os.PathLike[str] | None = None,
     runtime: RuntimeName | None = None,
     mounts: Iterable[str | os.PathLike[str]] = (),
     workdir: str | os.PathLike[str] | None = None,
     runtime_args: Sequence[str] = (),
-    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
+    pull_timeout: float = timing.DOWNLOAD,
     check: bool = False,
     check_commands: Sequence[str] = (),
     dry_run: bool = False,

@@ -74,7 +74,7 @@ def run_launch(context: LaunchContext, call: RunCall) -> RunResult:
 def _own_spec(context: LaunchContext, plan: RunPlan, heads: LaunchSpec) -> LaunchSpec:
     """Return this node's spec for the kind of task that the head's has."""
     if isinstance(heads.task, Examine):
-        from .doctor.before_launch import check_spec  # Slow to import.
+        from .doctor.run import check_spec  # Slow to import.
 
         return check_spec(context, plan)
     number = heads.task.attempt if isinstance(heads.task, RunRanks) else 1
@@ -100,7 +100,7 @@ def _coordinate(call: RunCall, report_file: ReportFile | None, context: LaunchCo
         plan = plan.replace(log_name=claim_log_name(context, plan.output.log_dir, first_log))
     unfit: tuple[str, ...] = ()
     if plan.check:
-        from .doctor.before_launch import check_before_launch  # Slow to import.
+        from .doctor.run import check_before_launch  # Slow to import.
 
         checked = check_before_launch(context, plan, layout)
         if isinstance(checked, RunResult):

@@ -11,7 +11,7 @@ import disthelpers
 
 from ..errors import DistHelpersError, InputError
 from ..job.schedulers import environment_in_job
-from ..system import arguments
+from ..system import arguments, timing
 from ..system.clock import countdown
 from ..system.log import warn
 from ..system.ranges import compress_ranges
@@ -28,7 +28,6 @@ from .lifecycle.layout import Placement, plan_layout
 from .lifecycle.plan import Command
 from .protocol.messages import Inspected, OutputOptions, Survey
 
-DEFAULT_TIMEOUT = 60.0
 _JSON_VERSION = 1
 
 
@@ -90,7 +89,7 @@ def dist_status(
     job: str | int | None = None,
     *,
     stacks: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = timing.EXAMINATION,
     cancel: threading.Event | None = None,
 ) -> StatusResult:
     """Look at the ranks of a running job of yours, whatever has started them, and disturb none.

@@ -11,7 +11,7 @@ from ..job import Job
 from ..job.addresses import address_to_publish
 from ..job.schedulers import find_scheduler
 from ..ports import adopt_port, get_unused_port
-from ..system import network, settings
+from ..system import network, settings, timing
 from ..system.record import Record
 from .head import Proposal
 from .locate import search_for_head
@@ -21,8 +21,6 @@ from .wire import Message
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-_DEFAULT_TIMEOUT = 600  # Importing a framework from a busy file system can take minutes.
 
 
 class Agreement(Record):
@@ -86,7 +84,7 @@ def _meet(
             "runs; set it to that host's address and pass it on (mpirun -x or -genv)"
         )
     key = f"{topic} {job.job_id} {job.launcher} {job.launch_id} {size}"
-    timeout = settings.timeout(env, _DEFAULT_TIMEOUT)
+    timeout = settings.timeout(env, timing.ARRIVAL)
     if size == 1:
         return decide([own])[0]
     if job.rank == 0:

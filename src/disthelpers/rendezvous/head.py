@@ -8,10 +8,8 @@ from ..errors import DeadlineError, DistHelpersError
 from ..job import Job
 from ..job.addresses import address_to_publish
 from ..job.schedulers import find_scheduler
-from ..system import settings
+from ..system import settings, timing
 from ..system.record import Record
-
-_QUERY_TIMEOUT = 60
 
 
 class Endpoint(Record):
@@ -54,7 +52,7 @@ def _ask_head(job: Job, env: Mapping[str, str]) -> Endpoint:
     words = transport.query_command(str(job.primary))
     purpose = f"{transport.program} to find an address and a free port on {job.primary}"
     remedy = "set MASTER_ADDR and MASTER_PORT yourself, or use `disthelpers exec` in each task"
-    timeout = settings.timeout(env, _QUERY_TIMEOUT)
+    timeout = settings.timeout(env, timing.SLOW)
     try:
         done = subprocess.run(
             transport.command_line(words, own_command("__main__", "_endpoint", *other_node)),

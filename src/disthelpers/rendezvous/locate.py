@@ -9,9 +9,9 @@ from itertools import cycle, islice
 
 from ..job.addresses import node_addresses
 from ..job.schedulers import find_scheduler
+from ..system import timing
 from ..system.network import routable_addresses
 
-_SECONDS_BEFORE_OTHERS = 1.0
 _HOSTS_PER_ROUND = 8
 
 
@@ -26,7 +26,7 @@ def search_for_head(
     preferred = routable_addresses(hint)
     if likely:
         preferred += node_addresses(likely, env)
-    widen_at = time.monotonic() + _SECONDS_BEFORE_OTHERS
+    widen_at = time.monotonic() + timing.AGAIN
     while preferred and time.monotonic() < widen_at:
         yield preferred
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..system import timing
 from ..system.network import family_of
 
 TYPE_CHECKING = False
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 256  # Twice this stays well below the usual limit of 1,024 descriptors.
 _MAX_MESSAGE = 4096
-_SEND_SECONDS = 10
 
 Message = dict[str, "Any"]
 
@@ -80,7 +80,7 @@ class Connections:
 def send(connection: socket.socket, message: Message) -> bool:
     """Send one line, and say whether that worked."""
     try:
-        connection.settimeout(_SEND_SECONDS)  # A long answer does not fit the buffer.
+        connection.settimeout(timing.SPREAD)  # A long answer does not fit the buffer.
         connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
     except OSError:
         return False

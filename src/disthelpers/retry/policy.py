@@ -7,14 +7,11 @@ import os
 from collections.abc import Callable, Collection, Iterator
 
 from ..errors import InputError, quoted
-from ..system import arguments
+from ..system import arguments, timing
 from ..system.dependencies import require
 from ..system.log import report
 from ..system.record import Record
 from ..system.signals import STOP_SIGNALS, SignalInbox
-
-# A scheduler signals one process after the other, so the command may die before our signal comes.
-_SIGNAL_LAG = 1.0
 
 
 class RetryPolicy(Record):
@@ -80,7 +77,8 @@ class RetryPolicy(Record):
             report(self.describe(what_failed(), status, number, pause))
             if pause is None:
                 break
-            inbox.sleep(max(pause, _SIGNAL_LAG) if status - 128 in STOP_SIGNALS else pause)
+            # A scheduler signals one process after the other, so ours may be yet to come.
+            inbox.sleep(max(pause, timing.AGAIN) if status - 128 in STOP_SIGNALS else pause)
             number += 1
             status = 128 + inbox.stop_signal if inbox.stop_signal else attempt(number)
         return status

@@ -8,11 +8,10 @@ import signal
 from contextlib import ExitStack
 
 from ..errors import DistHelpersError
-from ..system import procfs
+from ..system import procfs, timing
 from .input import STDIN, StreamInput
 
 _REQUESTS, _ANSWERS = 8, 9
-_POLL_SECONDS = 1
 
 
 def serve_in_background() -> int:
@@ -56,6 +55,6 @@ def _serve(shell: int, requests: int, answers: int) -> None:
 def _next_request(shell: int, requests: int) -> bytes:
     """Return the shell's next line, or nothing once the shell has ended."""
     while procfs.process_ids(shell):
-        if select.select([requests], [], [], _POLL_SECONDS)[0]:
+        if select.select([requests], [], [], timing.AGAIN)[0]:
             return os.read(requests, 64)
     return b""

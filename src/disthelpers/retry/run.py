@@ -9,8 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 
 from ..errors import InputError
-from ..system import arguments
-from ..system.processes import DEFAULT_GRACE
+from ..system import arguments, timing
 from ..system.signals import catch_signals
 from .input import inputs_of
 from .policy import RetryPolicy
@@ -27,7 +26,7 @@ def run_with_retry(
     jitter: float = RetryPolicy.jitter,
     retry_on: Collection[int] | None = None,
     timeout: float | None = None,
-    grace: float = DEFAULT_GRACE,
+    grace: float = timing.GRACE,
     cwd: str | os.PathLike[str] | None = None,
     cancel: threading.Event | None = None,
 ) -> int:

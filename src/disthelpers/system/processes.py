@@ -10,19 +10,16 @@ from contextlib import suppress
 from functools import cache
 
 from ..errors import StartError
-from . import procfs
+from . import procfs, timing
 from .clock import countdown
 from .limits import check_sizes
 from .log import warn
 from .procfs import ProcessTable
 from .signals import STOP_SIGNALS
 
-DEFAULT_GRACE = 30.0  # Seconds from SIGTERM to SIGKILL, as in Slurm by default.
-
 # Lists the tags of the trees that a process belongs to. With it we find a process that has left
 # its session and lost its parent.
 TREE_VARIABLE = "DISTHELPERS_TREE"
-_KILL_SECONDS = 10
 
 
 class ProcessTree:
@@ -170,6 +167,7 @@ def _stop(
     members = _members(table, leaders, tags)
     # A parent whose child died first could exit before its own handler ran.
     parents_first = table.with_descendants(_roots(members, table))
+    is_started_here = bool(leaders)
     has_grace = grace_left() > 0  # Without any, a process that is stopped must not run again.
     for pid in (pid for pid in parents_first if pid in members and has_grace):
         with suppress(ProcessLookupError, PermissionError):
@@ -189,15 +187,15 @@ def _stop(
         pause(seconds)
         seconds = min(2 * seconds, 0.1)
         members = look_again()
-    if members:
+    if members and (has_grace or is_started_here):  # Otherwise they have had no SIGTERM.
         warn(f"killing {len(members)} process(es) on {os.uname().nodename} that outlived SIGTERM")
-    seconds_left = countdown(_KILL_SECONDS)
+    seconds_left = countdown(timing.SPREAD)
     while members and seconds_left() > 0:
         signal_processes(members, signal.SIGKILL)
         pause(0.01)
         members = look_again()
     if members:
-        warn(f"processes {sorted(members)} survived SIGKILL for {_KILL_SECONDS} s")
+        warn(f"processes {sorted(members)} survived SIGKILL for {timing.SPREAD} s")
 
 
 def _members(

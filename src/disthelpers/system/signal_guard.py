@@ -13,7 +13,7 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 
-from . import procfs
+from . import procfs, timing
 from .processes import signal_processes
 from .signals import STOP_SIGNALS, start_thread
 from .sysfs import listing
@@ -21,7 +21,6 @@ from .sysfs import listing
 _CONT, _DETACH, _SEIZE, _LISTEN = 7, 17, 0x4206, 0x4208  # Requests of ptrace(2).
 _WAIT_FOR_ALL, _SET_NAME = 0x40000000, 15
 _THREAD_NAME = "dh-signal-guard"  # By it, the one guard that is attached finds the others.
-_TAKE_OVER_SECONDS = 0.1
 _WAKE = signal.SIGWINCH  # It does nothing to a script.
 
 
@@ -50,7 +49,7 @@ class SignalGuard:
         while not (is_attached := self._ptrace(_SEIZE)):
             self.is_allowed |= "\nTracerPid:\t0\n" not in procfs.read(self._script, "status")
             self._has_tried.set()
-            if not self.is_allowed or self._is_closed.wait(_TAKE_OVER_SECONDS):
+            if not self.is_allowed or self._is_closed.wait(timing.POLL * 2):
                 break
         self.is_allowed |= is_attached
         self._has_tried.set()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from ..errors import DistHelpersError, InputError, quoted
+from . import timing
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -29,13 +30,6 @@ OTHER_WARNING_SIGNALS = (
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 )
 
-# One signal can arrive twice: from the terminal or the scheduler, and again from a shell's relay.
-# A second copy within this time counts as an echo of the first.
-ECHO_SECONDS = 0.5
-_CTRL_C_ECHO_SECONDS = 0.1  # A quick second Ctrl-C means "stop now", so it must get through.
-_CANCEL_POLL_SECONDS = 0.05
-# Python handles a signal that comes just before poll() only when that returns.
-_LONGEST_POLL_SECONDS = 1.0
 
 _main_inbox: SignalInbox | None = None
 
@@ -105,7 +99,8 @@ class SignalInbox:
         """Wait for a signal or a `wake`, at most that long or a second. Return the signals."""
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
-        if poller.poll(1000 * max(0.0, min(seconds, _LONGEST_POLL_SECONDS))):
+        # Python handles a signal that comes just before poll() only when that returns.
+        if poller.poll(1000 * max(0.0, min(seconds, timing.AGAIN))):
             os.read(self._reader, 4096)
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
@@ -172,7 +167,9 @@ def _handlers_installed(inbox: SignalInbox, pass_on: bool, also: Collection[int]
 
     def receive(number: int, _frame: object) -> None:
         now = time.monotonic()
-        echo = _CTRL_C_ECHO_SECONDS if number == signal.SIGINT else ECHO_SECONDS
+        # One signal can come from the terminal or the scheduler, and again from a shell's relay.
+        # But a quick second Ctrl-C means "stop now", so it must get through.
+        echo = timing.POLL * 2 if number == signal.SIGINT else timing.MOMENT
         if number not in arrived_at or now - arrived_at[number] >= echo:
             inbox.has_second_ctrl_c |= number == signal.SIGINT and number in arrived_at
             arrived_at[number] = now
@@ -210,7 +207,7 @@ def _cancel_watched(inbox: SignalInbox, cancel: threading.Event) -> Iterator[Non
 
     def watch() -> None:
         while not cancel.is_set():
-            if finished.wait(_CANCEL_POLL_SECONDS):
+            if finished.wait(timing.POLL):
                 return
         inbox.is_from_caller = inbox.stop_signal is None
         inbox.post(signal.SIGTERM)

@@ -6,12 +6,11 @@ Code outside this folder uses only the methods of `Scheduler`, and does not know
 from __future__ import annotations
 
 from ...errors import DistHelpersError, InputError, quoted
-from ...system import settings
+from ...system import settings, timing
 from ..variables import Environment
-from .base import QUERY_TIMEOUT, Advice, JobState, Scheduler, TaskLayout
+from .base import Advice, JobState, Scheduler, TaskLayout
 
 __all__ = [
-    "QUERY_TIMEOUT",
     "SCHEDULERS",
     "Advice",
     "JobState",
@@ -49,7 +48,7 @@ def scheduler_named(name: str) -> type[Scheduler]:
     return kind
 
 
-def find_scheduler(env: Environment, timeout: float = QUERY_TIMEOUT) -> Scheduler:
+def find_scheduler(env: Environment, timeout: float = timing.QUERY) -> Scheduler:
     """Return the scheduler that the user has named, or else the one whose job this is."""
     if wanted := env.get(settings.SCHEDULER):
         setting = f"{settings.SCHEDULER}={quoted(wanted)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from ...errors import DistHelpersError
+from ...system import timing
 from ...system.record import Record
 from ..model import Job, Node
 from ..variables import Environment
@@ -12,8 +13,6 @@ from ..variables import Environment
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...system.literals import LauncherName, SchedulerName
-
-QUERY_TIMEOUT = 20.0
 
 
 class Advice(Record):
@@ -74,7 +73,7 @@ class Scheduler:
     signals_all_nodes = False  # A cancel reaches every node, and not just the script's.
     rank_aliases: Mapping[str, str] = {}  # Its names for RANK and LOCAL_RANK.
 
-    def __init__(self, env: Environment, timeout: float = QUERY_TIMEOUT) -> None:
+    def __init__(self, env: Environment, timeout: float = timing.QUERY) -> None:
         """``timeout`` limits each call of the scheduler's programs. With 0, none is called."""
         self.env = env
         self.timeout = timeout

@@ -7,7 +7,7 @@ import re
 import signal
 
 from ...errors import DistHelpersError
-from ...system import procfs
+from ...system import procfs, timing
 from ...system.files import read_text
 from ...system.programs import ask
 from ..model import Job, with_facts
@@ -15,8 +15,6 @@ from ..variables import Environment, optional_number
 from . import restarts
 from .base import Advice, JobState
 from .listed import ListedScheduler, Listing, add_up, checked_id, words_in_file
-
-_SECONDS_TO_REQUEUE = 60
 
 
 class GridEngine(ListedScheduler):
@@ -85,7 +83,7 @@ class GridEngine(ListedScheduler):
     def requeue(self, job: Job) -> None:
         restarts.save_restart_count(job, self.env, self.restart_count() + 1)
         # Exiting with 99 does not do it once the job has reached its time limit.
-        answer = ask(["qmod", "-rj", str(job.job_id)], _SECONDS_TO_REQUEUE)
+        answer = ask(["qmod", "-rj", str(job.job_id)], timing.SLOW)
         if "Pushed rescheduling" not in answer:  # It exits with 0 either way.
             raise DistHelpersError(f"cannot requeue, which takes `qsub -r y`; qmod said: {answer}")
         # Grid Engine leaves this run alive, and would take its later end for that of the next run.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 
+from ...system import timing
 from ...system.programs import ask
 from ..model import Job, with_facts
 from ..variables import Environment, bad_variable, first_set
 from . import restarts
 from .base import Advice, JobState
 from .listed import ListedScheduler, Listing, add_up, checked_id
-
-_SECONDS_TO_REQUEUE = 60
 
 
 class Lsf(ListedScheduler):
@@ -69,7 +68,7 @@ class Lsf(ListedScheduler):
 
     def requeue(self, job: Job) -> None:
         restarts.save_restart_count(job, self.env, self.restart_count() + 1)
-        ask(["brequeue", str(job.job_id)], _SECONDS_TO_REQUEUE)
+        ask(["brequeue", str(job.job_id)], timing.SLOW)
 
     def _is_launch_node(self, host: str) -> bool:
         """Say whether the job's script runs on a node that computes nothing, as under jsrun."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Union
 
+from ...system import timing
 from ...system.interpreter import own_environment
 from ...system.record import Record
 from .. import Job
@@ -67,7 +68,7 @@ class Transport:
     runs_epilogs = False  # If it does, its commands still have work to do after the agents' exit.
     sends_commands = True  # Otherwise each node has the command, and is only told when to run it.
     reports_lost_nodes = False  # Then a node that is silent need not be taken for dead.
-    start_timeout = 120.0  # The default.
+    start_timeout = timing.START  # The default.
 
     def __init__(
         self, job: Job, scheduler: Scheduler, env: Mapping[str, str], arguments: Sequence[str]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...system import settings
+from ...system import settings, timing
 from ..launchers import LAUNCHERS
 from ..schedulers.platforms import encode_options
 from ..variables import TORCHRUN_VARIABLES
@@ -22,7 +22,7 @@ class Peers(Transport):
     has_pipes = False
     starts_own_node_directly = True
     sends_commands = False
-    start_timeout = 600.0  # A platform may take minutes to start its last node.
+    start_timeout = timing.ARRIVAL  # A platform may take minutes to start its last node.
 
     def commands(self, hosts: Sequence[str], name: str) -> list[RemoteCommand]:
         return []

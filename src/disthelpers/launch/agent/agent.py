@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager
 
 from ...errors import DistHelpersError
 from ...job.schedulers import Scheduler
-from ...system import log, memory, procfs
+from ...system import log, memory, procfs, timing
 from ...system.clock import FOREVER, RunningClock, countdown
 from ...system.processes import ask_to_stop, hold_trees, signal_trees, stop_trees
 from ...system.signals import STOP_SIGNALS, SignalInbox
 from ..diagnosis.evidence import OomKill, Process, ProcessExit
 from ..lifecycle.agent import AgentLifecycle, Event, HoldRanks, Phase, SignalRanks
-from ..protocol import messages, timing
+from ..protocol import messages
 from ..protocol.link import CoordinatorLink
 from ..protocol.messages import LaunchSpec, Message
 from .child import Child, ChildOptions

@@ -13,6 +13,7 @@ from contextlib import suppress
 from ...fabric.selection import roce_v2_gid, select_ports
 from ...ports import get_unused_ports
 from ...rendezvous.wire import send
+from ...system import timing
 from ...system.clock import countdown
 from ...system.limits import allow_locked_memory
 from ...system.machine import read_machine
@@ -24,7 +25,6 @@ from .probe import serve
 
 _PERFTEST = "ib_write_bw"
 _SECONDS = 2  # For each measurement.
-_WARM_UP_SECONDS = 0.5  # TCP needs it to reach its speed, and a traffic shaper to use up its burst.
 _BLOCK = 2**20
 
 
@@ -56,7 +56,8 @@ class BandwidthTest:
         endpoint, buffer = (order.address, order.ports[0]), bytearray(_BLOCK)
         with socket.create_connection(endpoint, max(seconds, 1), (self._address, 0)) as connection:
             send(connection, {"secret": self._secret})
-            for period in (_WARM_UP_SECONDS, _SECONDS - _WARM_UP_SECONDS):
+            # TCP needs a moment to reach its speed, and a traffic shaper to use up its burst.
+            for period in (timing.MOMENT, _SECONDS - timing.MOMENT):
                 began, received = time.monotonic(), 0
                 while (taken := time.monotonic() - began) < period:
                     connection.settimeout(period - taken)

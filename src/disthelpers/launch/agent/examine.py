@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ...rendezvous.head import Endpoint
 from ...rendezvous.rank_env import usable_cpus
-from ...system import ownership
+from ...system import ownership, timing
 from ...system.clock import countdown
 from ...system.machine import read_machine
 from ..protocol.messages import Examine, Examined, LaunchSpec, Measure, Probe, Ready
@@ -28,7 +28,6 @@ from .facts import (
 )
 from .node import NodeContext, describe_node
 
-_CALL_SECONDS = 4  # Time for two lost packets to be sent again.
 _CALLS_PER_SECOND = 500  # That the head can answer.
 
 
@@ -54,7 +53,7 @@ def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
     order = agent.expect(Probe)
     seconds_left = countdown(order.deadline - agent.link.now())
     if endpoint:
-        seconds = min(_CALL_SECONDS + (node.job.num_nodes or 1) / _CALLS_PER_SECOND, seconds_left())
+        seconds = min(timing.ANSWER + (node.job.num_nodes or 1) / _CALLS_PER_SECOND, seconds_left())
         facts = facts.replace(
             calls=probe.call_all(spec.id, facts.own_address, order.callees, seconds),
             bad_names=bad_names(agent.host, order.callees),

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from ...system import activity, procfs
+from ...system import procfs, timing
 from ...system.clock import countdown
 from ...system.dependencies import pip_install
 from ...system.log import warn
@@ -20,7 +20,6 @@ from ...system.processes import TREE_VARIABLE
 from ...system.signals import start_thread
 from ..diagnosis.clues import ClueFinder
 from ..diagnosis.evidence import RankState
-from ..protocol import timing
 from ..protocol.link import CoordinatorLink
 from ..protocol.messages import Inspect, Inspected, LaunchSpec, RunRanks
 from . import py_spy
@@ -38,9 +37,9 @@ def look_at(
     pythons = [rank.pid for rank in ranks if rank.is_python and stacks]
     missing = f"py-spy was not found; `{pip_install('py-spy')}` brings it"
     recordings = dict.fromkeys(pythons, py_spy.Recording(problem=missing))
-    activities: dict[int, activity.Activity] = {}
+    activities: dict[int, procfs.Activity] = {}
     pids = [rank.pid for rank in ranks]
-    watcher = start_thread(lambda: activities.update(activity.watch(pids, timing.MOMENT)))
+    watcher = start_thread(lambda: activities.update(procfs.watch(pids, timing.MOMENT)))
     if pythons and (program := find_py_spy()):
         try:
             recordings = py_spy.record(program, pythons, timing.INSPECTION - 2, ancestor)

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 
 from ...errors import DistHelpersError
+from ...system import timing
 from ...system.log import warn
 from ...system.writer import BackgroundWriter
-from ..protocol import timing
 
 
 class LogFiles:

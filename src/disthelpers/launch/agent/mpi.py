@@ -13,11 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from ...errors import DeadlineError, DistHelpersError, StartError
 from ...hostfile import FORMATS
 from ...rendezvous import rank_env
-from ...system import limits, ownership
+from ...system import limits, ownership, timing
 from ...system.processes import own_descendants, signal_processes, tagged_targets
 from ..containers.variables import launch_names
 from ..diagnosis.evidence import Process
-from ..protocol import timing
 from ..protocol.messages import DaemonEnded, LaunchSpec, RunMpi, StartDaemon, StartFailed
 from .agent import Agent
 from .child import HIDDEN, Child, ChildOptions
@@ -35,10 +34,7 @@ from .node import (
 from .stuck import StuckRanks
 from .workspace import NodeWorkspace
 
-_VERSION_SECONDS = 100
 _DESCRIPTORS_PER_NODE = 8  # mpirun keeps a connection and pipes for each daemon.
-# After a daemon or a rank has failed, mpirun gets this long to end by itself, with its own status.
-_SECONDS_AFTER_DAEMON, _SECONDS_AFTER_RANK = 10, 2
 
 # It stands in for ssh. A request may be too long to pass through a pipe in one piece. Like ssh, it
 # lives as long as the daemon, since newer versions of Hydra take an early exit for a failure.
@@ -136,8 +132,8 @@ class _MpiNode:
         command = ["sh", "-c", 'exec "$0" --version >"$1" 2>&1', program, path]
         env = self._env | _ALLOW_ROOT if self._spec.container else self._env
         child = self._workspace.start(command, env, HIDDEN)
-        if not self._agent.wait(lambda: child.has_exited, _VERSION_SECONDS):
-            raise DeadlineError(f"{program} --version did not finish within {_VERSION_SECONDS} s")
+        if not self._agent.wait(lambda: child.has_exited, timing.START):
+            raise DeadlineError(f"{program} --version did not finish within {timing.START:g} s")
         with open(path, errors="replace") as file:
             version = file.read().strip() or " ".join(child.last_lines)
         if child.tree.status in (126, 127):
@@ -158,7 +154,7 @@ class _MpiNode:
 
     def _start_daemon(self, order: StartDaemon) -> None:
         shell = "csh" if " setenv " in order.line else "sh"  # It is written for the login shell.
-        process = Process("MPI's daemon", mpirun_seconds=_SECONDS_AFTER_DAEMON)
+        process = Process("MPI's daemon", mpirun_seconds=timing.SPREAD)
         options = ChildOptions(process, f"[{self._agent.host}] ", gets_warning_signals=False)
         self._start([shell, "-c", order.line], {**order.variables, **self._env}, options)
         self._daemons.append(self._started[-1])
@@ -230,7 +226,7 @@ class _MpiNode:
         rank, status, *is_open_mpi = map(int, numbers)
         self._rank_pids.pop(rank, None)
         # Hydra lets the others run on when a rank fails without having called MPI_Init.
-        seconds = _SECONDS_AFTER_DAEMON if is_open_mpi else _SECONDS_AFTER_RANK
+        seconds = timing.SPREAD if is_open_mpi else timing.NEWS
         process = Process(f"rank {rank}", rank, mpirun_seconds=seconds)
         self._agent.report_exit(process, status)
 

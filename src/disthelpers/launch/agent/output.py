@@ -6,9 +6,10 @@ import re
 import time
 from collections.abc import Callable
 
+from ...system import timing
 from ...system.clock import FOREVER, countdown
 from ..diagnosis.evidence import WAITED
-from ..protocol import messages, timing
+from ..protocol import messages
 from ..protocol.lines import with_time
 from ..protocol.link import CoordinatorLink
 from .child import READ_SIZE, Child, Lines

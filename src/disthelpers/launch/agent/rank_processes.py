@@ -9,7 +9,7 @@ from ...errors import DistHelpersError
 from ...job.schedulers import find_scheduler
 from ...rendezvous.frameworks import find_launcher
 from ...system import procfs, settings
-from ...system.activity import age_seconds, resident_bytes
+from ...system.procfs import age_seconds, resident_bytes
 from ...system.record import Record
 
 Environment = Mapping[str, str]

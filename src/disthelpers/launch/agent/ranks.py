@@ -8,10 +8,9 @@ from itertools import chain, repeat
 from ...job import Job
 from ...rendezvous import rank_env
 from ...rendezvous.frameworks import FRAMEWORKS, RankContext, SaveFile, WorkerNode
-from ...system import ownership
+from ...system import ownership, timing
 from ...system.processes import stop_tagged
 from ..diagnosis.evidence import Process
-from ..protocol import timing
 from ..protocol.messages import LaunchSpec, RunOnce, RunRanks, Sweep
 from .agent import Agent
 from .child import ChildOptions

@@ -10,7 +10,7 @@ from ...job.addresses import address_to_publish
 from ...job.variables import parse_counts
 from ...ports import connection_problem, get_unused_port, lease_ports
 from ...rendezvous import rank_env
-from ...system import memory, network, ownership, settings
+from ...system import memory, network, ownership, settings, timing
 from ...system.clock import countdown
 from ..diagnosis.evidence import Process
 from ..protocol.messages import (
@@ -29,7 +29,6 @@ from .child import HIDDEN, ChildOptions
 from .node import NodeContext, describe_node, prepare_node
 from .workspace import NodeWorkspace
 
-_POLL_SECONDS, _CONNECT_SECONDS = 0.1, 1
 # The ranks may need the service while they save. A program can still install its own handler.
 _SURVIVE_WARNINGS = "trap '' USR1 USR2; "
 _UNTIL_IT_SUCCEEDS = 'until sh -c "$0"; do sleep 1; done'  # One loop needs only one container.
@@ -167,13 +166,13 @@ class _ServiceHere:
 
     def _await_port(self, order: StartService, seconds_left: Callable[[], float]) -> None:
         has_warned = False
-        while problem := connection_problem(order.address, order.port, _CONNECT_SECONDS):
+        while problem := connection_problem(order.address, order.port, timing.AGAIN):
             if seconds_left() <= 0:
                 where = f"{order.address}, port {order.port}"
                 self._give_up(f"nothing accepted connections at {where}", problem)
-            self._agent.wait(lambda: False, _POLL_SECONDS)
+            self._agent.wait(lambda: False, timing.POLL * 2)
             is_local = not has_warned and not connection_problem("localhost", order.port, 1)
-            if is_local and connection_problem(order.address, order.port, _CONNECT_SECONDS):
+            if is_local and connection_problem(order.address, order.port, timing.AGAIN):
                 has_warned = True
                 text = "the service listens only on loopback; have it listen on 0.0.0.0"
                 self._agent.send_notice("warning", f"{self._agent.host}: {text}")

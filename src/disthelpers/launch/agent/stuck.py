@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import threading
 
-from ...system import procfs
+from ...system import procfs, timing
 from ...system.clock import countdown
 from ...system.processes import own_descendants
 from ...system.signals import start_thread
-from ..protocol import timing
 from ..protocol.messages import LaunchSpec
 from .agent import Agent
 

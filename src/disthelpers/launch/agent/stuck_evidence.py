@@ -7,16 +7,16 @@ import os
 import re
 import time
 from collections.abc import Collection, Sequence
+from typing import cast
 
 from ...rendezvous.command_line import runs_python
-from ...system import procfs
-from ...system.activity import age_seconds
+from ...system import procfs, timing
 from ...system.files import read_text
 from ...system.processes import TREE_VARIABLE
+from ...system.procfs import age_seconds
 from ...system.sysfs import listing
 from ..diagnosis.evidence import Clue, Process, ProcessExit
 from ..diagnosis.hangs import is_leaving
-from ..protocol import timing
 from ..protocol.messages import LaunchSpec, RunMpi, Stuck
 from .agent import Agent
 from .child import Child
@@ -127,12 +127,16 @@ def _try_blocks(source: str) -> list[ast.Try] | None:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return None
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Try)] if source else None
+    blocks = [
+        cast(ast.Try, it) for it in ast.walk(tree) if hasattr(it, "handlers")
+    ]  # `except*` too.
+    return blocks if source else None
 
 
 def _may_go_on(handler: ast.ExceptHandler) -> bool:
     is_for_ctrl_c = isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt"
-    return not is_for_ctrl_c and not isinstance(handler.body[-1], ast.Raise)
+    jumps = any(isinstance(it, (ast.Continue, ast.Break, ast.Return)) for it in ast.walk(handler))
+    return not is_for_ctrl_c and (jumps or not isinstance(handler.body[-1], ast.Raise))
 
 
 def _contains(nodes: Sequence[ast.stmt | ast.ExceptHandler], line: int) -> bool:

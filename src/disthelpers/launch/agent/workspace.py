@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ...errors import DeadlineError, DistHelpersError, InputError
 from ...fabric.variables import miopen_directory
-from ...system import ownership, procfs
+from ...system import ownership, procfs, timing
 from ...system.clock import countdown
 from ...system.log import report, warn
 from ...system.processes import signal_processes, tagged_targets
@@ -21,8 +21,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..containers.request import Container
     from ..containers.runtimes import Runtime
-
-_RUNTIME_SECONDS = 20  # For a runtime to carry out a small order.
 
 
 class WorkspacePlan:
@@ -233,7 +231,7 @@ class NodeWorkspace(WorkspacePlan):
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=_RUNTIME_SECONDS,
+                timeout=timing.QUERY,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             warn(f"{self._agent.host}: cannot {action} the containers {self.name}*: {error}")

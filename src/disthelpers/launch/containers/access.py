@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ...job.schedulers import find_scheduler
 from ...system.cpus import confining_cpus
-from ...system.gpu_devices import visible_gpus
-from ...system.gpus import installed_gpus, mask_entries
+from ...system.gpus import installed_gpus, mask_entries, visible_gpus
 from ...system.memory import memory_limit
 from ...system.record import Record
 from ...system.sysfs import listing, may_open, read

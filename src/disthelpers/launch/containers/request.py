@@ -7,15 +7,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...errors import InputError, quoted
-from ...system import arguments
+from ...system import arguments, timing
 from ...system.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...system.literals import RuntimeName
-
-
-DEFAULT_PULL_TIMEOUT = 1800.0
 
 
 class Mount(Record):
@@ -31,7 +28,7 @@ class Container(Record):
     workdir: str
     variables: Mapping[str, str | None]  # None passes the host's value on.
     runtime_args: Sequence[str] = ()
-    pull_timeout: float = DEFAULT_PULL_TIMEOUT
+    pull_timeout: float = timing.DOWNLOAD
     has_stdin: bool = False  # Some rank is to get our standard input.
 
     @property
@@ -53,7 +50,7 @@ def parse_container(
     workdir: str | os.PathLike[str] | None = None,
     env: arguments.Variables = (),
     runtime_args: Sequence[str] = (),
-    pull_timeout: float = DEFAULT_PULL_TIMEOUT,
+    pull_timeout: float = timing.DOWNLOAD,
     cwd: str | os.PathLike[str] | None = None,
 ) -> Container:
     """Check the user's options. Without a ``workdir``, ``cwd`` is mounted and entered."""

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from ...fabric.config_files import configured_values
+from ...fabric.libraries import configured_values
 from ...job.schedulers import find_scheduler
 from ...job.variables import TORCHRUN_VARIABLES
 from ...system import ownership

@@ -1,7 +1,4 @@
-"""The coordinator's I/O: the transport's processes, and a connection to each agent.
-
-This module moves bytes and turns them into events. The life cycle decides what they mean.
-"""
+"""The coordinator's links to its agents. It moves bytes, and turns them into events."""
 
 from __future__ import annotations
 
@@ -9,40 +6,30 @@ import math
 import selectors
 import socket
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from ... import __version__
 from ...errors import DistHelpersError
-from ...job.transports import HostsFailed, RemoteCommand, Transport
-from ...system.clock import countdown
+from ...job.transports import HostsFailed, Transport
 from ...system.interpreter import own_command
 from ...system.limits import allow_descriptors
-from ...system.record import Record
 from ...system.signals import SignalInbox
 from ...system.writer import BackgroundWriter
 from ..lifecycle.events import Connected, ConnectionClosed, Event, Received
-from ..protocol import handshake, messages, timing
+from ..protocol import handshake, messages
 from ..protocol.connection import Connection, new_scratch
 from ..protocol.frames import ProtocolError, encode
 from ..protocol.messages import Hello, Message, Refused
 from ..protocol.sealing import seal
 from ..protocol.session import Session
 from .listener import Listener, listen_on_any
-from .transport_process import TransportProcess
+from .transport_process import TransportLine, TransportProcess, TransportProcesses
 
 # An agent may have one window of output under way. The windows of all agents add up to about this.
 _ALL_WINDOWS = 8 * 2**20
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 2**12, 2**18
 _STRANGERS = 64  # How many callers beyond the agents may be in their handshake at once.
-
-
-class TransportLine(Record):
-    """A line from a transport's program, a prolog, or an agent that has no connection."""
-
-    process: TransportProcess
-    line: bytes | None  # None after the last.
 
 
 class _Socket(Connection):
@@ -85,14 +72,12 @@ class Channel:
         # On such a node, our agent gets the head's clock, and no longer a lease than we have.
         self.clock: Callable[[], float] = time.monotonic
         self.leased_at: Callable[[], float] = lambda: math.inf
-        self.processes: set[TransportProcess] = set()
         self._transport, self._inbox, self._console = transport, inbox, console
         self._node_timeout = node_timeout
         self._admit: Callable[[Hello], str | Refused] | None = None
-        self._unstarted: deque[tuple[RemoteCommand, Callable[[], None]]] = deque()
-        self._starting: dict[str, float] = {}  # Until when each host keeps another from starting.
         self._selector = selectors.DefaultSelector()
         self._selector.register(inbox, selectors.EVENT_READ, lambda: None)
+        self.processes = TransportProcesses(self._selector, lambda line: self._events.append(line))
         self._listener: Listener | None = None
         self._round = 0
         self._expected: set[str] = set()
@@ -136,8 +121,8 @@ class Channel:
                 start = partial(
                     self._start_on_pipes, line, env, remote.hosts[0], transport.may_be_signalled
                 )
-                self._unstarted.append((remote, start))
-            self._start_more()
+                self.processes.unstarted.append((remote.hosts[0], start))
+            self.processes.start_more(self._expected, transport.most_starting)
         elif commands:
             secret = transport.secret() or handshake.new_secret()
             port = self._listen(listen_on_any(transport.listening_ports()), secret, room)
@@ -146,7 +131,7 @@ class Channel:
             for remote in commands:
                 where = [*remote.hosts, address] if address else ["-", "-"]
                 line = transport.command_line(remote.words, agent(*where, str(port)))
-                self._add_process(TransportProcess(line, env, remote.hosts, None))
+                self.processes.add(TransportProcess(line, env, remote.hosts, None))
 
     def send(self, hosts: Iterable[str], message: Message) -> None:
         """Send a message to those of these agents that have not been released."""
@@ -173,25 +158,20 @@ class Channel:
     def end_agents(self, patience: float = 0) -> None:
         """Hang up on all agents, and end the transport's processes that outlast the patience."""
         self._expected.clear()
-        self._unstarted.clear()
         self._events.clear()
         for link in self._links.values():
             self._drop(link)
         self._links.clear()
         if not self._admit:
             self._stop_listening()
-        seconds_left = countdown(patience)
-        for process in self.processes:
-            self._selector.unregister(process)
-            process.close(max(0, seconds_left()))
-        self.processes.clear()
+        self.processes.end(patience)
 
     def serve(self, seconds: float, also: Sequence[int] = ()) -> None:
         """Wait at most that long for something to happen, and do the I/O for it.
 
         A signal ends the wait too, and so does data at the descriptors ``also``.
         """
-        self._start_more()
+        self.processes.start_more(self._expected, self._transport.most_starting)
         if not self._console.is_full:
             for link in self._due_credit:
                 link.unconfirmed += link.used_credit
@@ -217,8 +197,6 @@ class Channel:
         self._stop_listening()
         self._selector.close()
 
-    # Processes
-
     def _make_room(self, hosts: int, processes: int) -> int:
         """Return how many callers may be in their handshake at once."""
         # Each agent needs one descriptor, and for a moment a second one when it dials again.
@@ -228,24 +206,6 @@ class Channel:
                 f"{hosts} nodes need more open files than `ulimit -Hn` allows on this host"
             )
         return min(hosts + _STRANGERS, room // 2)
-
-    def _start_more(self) -> None:
-        """Start as many of the commands that wait as the transport allows."""
-        most = self._transport.most_starting
-        while self._unstarted:
-            now = time.monotonic()
-            self._starting = {
-                host: until
-                for host, until in self._starting.items()
-                if now < until and host in self._expected
-            }
-            if most and len(self._starting) >= most:
-                return
-            remote, start = self._unstarted.popleft()
-            if remote.hosts[0] in self._expected:
-                # A host that has not answered by then is likelier dead than logging in.
-                self._starting[remote.hosts[0]] = now + timing.NEWS + timing.AGAIN
-                start()
 
     def _start_on_pipes(
         self, command: Sequence[str], env: Mapping[str, str], host: str, may_be_signalled: bool
@@ -257,21 +217,7 @@ class Channel:
             process = TransportProcess(
                 command, env, [host], theirs.fileno(), may_be_signalled=may_be_signalled
             )
-        self._add_process(process)
-
-    def _add_process(self, process: TransportProcess) -> None:
         self.processes.add(process)
-        self._selector.register(process, selectors.EVENT_READ, partial(self._read_lines, process))
-
-    def _read_lines(self, process: TransportProcess) -> None:
-        self._events += (TransportLine(process, line) for line in process.read_lines())
-        if process.has_ended:
-            self._selector.unregister(process)
-            self.processes.remove(process)
-            process.close()
-            self._events.append(TransportLine(process, None))
-
-    # Connections
 
     def _listen(self, listening: socket.socket, secret: str, capacity: int) -> int:
         self._listener = Listener(self._selector, listening, secret, capacity, self._add_connection)

@@ -13,16 +13,15 @@ from functools import partial
 from ...errors import DistHelpersError
 from ...job import Job
 from ...job.discovery import discover_allocation, stale_variables
-from ...job.schedulers import QUERY_TIMEOUT, Scheduler, find_scheduler
+from ...job.schedulers import Scheduler, find_scheduler
 from ...job.transports import Transport, choose_transport
-from ...system import log, ownership, settings
+from ...system import log, ownership, settings, timing
 from ...system.arguments import check_words
 from ...system.record import Record
 from ...system.signals import SignalInbox, catch_signals
 from ...system.writer import BackgroundWriter
 from ..diagnosis.losses import write_error
 from ..lifecycle.events import Signal
-from ..protocol import timing
 from ..protocol.messages import OutputLost
 from .channel import Channel
 from .options import AgentOptions
@@ -61,8 +60,13 @@ class LaunchContext(Record):
         """Wait until all output is written, but not for long once we are told to stop."""
         while not self.console.drain(timing.POLL):
             self.channel.serve(0)  # Other nodes that run the command must go on hearing from us.
-            if self.inbox.stop_signal and self.console.seconds_blocked > timing.NEWS:
-                self.console.close()
+            if self.inbox.stop_signal:
+                self.drop_blocked_output()
+
+    def drop_blocked_output(self) -> None:
+        """Give up a reader that takes nothing. Ranks that print could not save, nor we exit."""
+        if self.console.seconds_blocked > timing.NEWS:
+            self.console.close()
 
     def print(self, stream: int, text: bytes) -> None:
         """Write text of our own, after all earlier output. Raise if it cannot be written."""
@@ -72,9 +76,7 @@ class LaunchContext(Record):
 
     def raise_if_output_is_lost(self) -> None:
         for lost in self.lost_output():
-            error = DistHelpersError(lost.reason)
-            error.exit_status = lost.status
-            raise error
+            raise error_with_status(lost.reason, lost.status)
 
 
 @contextmanager
@@ -93,7 +95,7 @@ def launch_context(
         with suppress(OSError, AttributeError):
             stream.flush()
     with catch_signals(cancel, also=signals) as inbox:
-        scheduler = find_scheduler(env, min(QUERY_TIMEOUT, start_timeout / 4 or QUERY_TIMEOUT))
+        scheduler = find_scheduler(env, min(timing.QUERY, start_timeout / 4 or timing.QUERY))
         job = discover_allocation(scheduler)
         env = ownership.applied(scheduler.env, dict.fromkeys(stale_variables(scheduler, job)))
         transport = choose_transport(job, scheduler, env, arguments)
@@ -125,4 +127,10 @@ def _default_node_timeout(scheduler: Scheduler, transport: Transport) -> float:
     """Return how long a node may be silent. A scheduler's word on it counts for more than ours."""
     if transport.reports_lost_nodes:
         return math.inf
-    return timing.SCHEDULERS_PATIENCE if scheduler.has_queue else timing.LEASE
+    return timing.SILENCE if scheduler.has_queue else timing.LEASE
+
+
+def error_with_status(message: str, status: int) -> DistHelpersError:
+    error = DistHelpersError(message)
+    error.exit_status = status
+    return error

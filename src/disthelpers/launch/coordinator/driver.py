@@ -12,21 +12,21 @@ from typing import TypeVar
 
 from ...errors import Cancelled
 from ...hostlists import expand_hostlist
-from ...system import log
+from ...system import log, timing
 from ...system.clock import RunningClock
 from ...system.signals import signal_name, start_thread
 from ...system.terminal import DeferredCtrlZ
 from ..lifecycle import events
 from ..lifecycle.coordinator import Lifecycle, Phase
 from ..lifecycle.events import Action, Event
-from ..protocol import messages, timing
+from ..protocol import messages
 from ..protocol.messages import LaunchSpec, Message, Output
 from . import scheduler_calls
-from .channel import TransportLine
 from .context import LaunchContext
 from .report_file import ReportFile
 from .stdin import InputFeed, InputSource
 from .transport_lines import TransportLines
+from .transport_process import TransportLine
 
 _M = TypeVar("_M", bound=Message)
 OutputHandler = Callable[[str, Output], None]  # Takes a host and its output.
@@ -72,7 +72,7 @@ class Driver:
         finally:
             # After an exception, the agents end their processes when we hang up.
             grace = self._spec.grace.seconds if self._spec else 0
-            self._channel.end_agents(grace + timing.CLEAN_UP)
+            self._channel.end_agents(grace + timing.REMOTE)
             self._ctrl_z.end()
 
     def run(self, until: Callable[[], object] = lambda: False) -> None:
@@ -118,14 +118,8 @@ class Driver:
             self._take(self._arrived.popleft())
         for lost in context.lost_output():
             self._tell(lost)
-        # Ranks that print could not finish saving their work, and we could not exit.
-        is_in_the_way = context.console.is_full or self._is_flushing
-        if (
-            lifecycle.cancelled_by
-            and is_in_the_way
-            and context.console.seconds_blocked > timing.NEWS
-        ):
-            context.console.close()
+        if lifecycle.cancelled_by and (context.console.is_full or self._is_flushing):
+            context.drop_blocked_output()
         if self._is_flushing and context.console.drain(0):
             self._is_flushing = False
             self._tell(events.Flushed())
@@ -137,7 +131,7 @@ class Driver:
         if isinstance(event, TransportLine):
             nodes, process = self.lifecycle.current_nodes, event.process
             if event.line is None:
-                is_last = not self._channel.processes
+                is_last = not self._channel.processes.running
                 meanings = self._lines.on_end(process, nodes, is_last=is_last)
             else:
                 meanings = self._lines.on_line(process, event.line, nodes)
@@ -199,7 +193,7 @@ class Driver:
     def _send_specs(self, sweep_graces: Mapping[str, float] | None) -> None:
         context, spec = self._context, self._spec
         assert spec is not None
-        spec = spec.replace(earlier_ids=list(context.unclean_launches))
+        spec = spec.replace(earlier_ids=sorted(context.unclean_launches - {spec.id}))
         services = expand_hostlist(spec.service.hosts) if spec.service else []
         specs = {host: spec.as_seen_by_service(rank) for rank, host in enumerate(services)}
         for node_rank, host in enumerate(expand_hostlist(spec.hosts)):

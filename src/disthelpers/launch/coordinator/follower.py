@@ -6,27 +6,26 @@ import json
 import math
 import os
 import re
-import signal
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from ...errors import Cancelled, DeadlineError, DistHelpersError
 from ...hostlists import expand_hostlist
-from ...system import log, network
+from ...system import log, network, timing
 from ...system.clock import RunningClock, countdown
 from ...system.signals import STOP_SIGNALS, signal_name
 from ..lifecycle.events import Received
-from ..protocol import frames, messages, timing
+from ..protocol import frames, messages
 from ..protocol.dialer import Dialer
 from ..protocol.link import CoordinatorLink
 from ..protocol.messages import Finish, LaunchSpec, Message, Refused
 from . import identity
-from .channel import TransportLine
-from .context import LaunchContext
+from .context import LaunchContext, error_with_status
 from .driver import OutputHandler, deliver
 from .head import JoinRequest
 from .stdin import InputFeed, InputSource
+from .transport_process import TransportLine
 
 # Of what the head may say, only these reach the agent. None can make it run anything.
 _ORDERS = (
@@ -54,7 +53,8 @@ class Follower:
         """``make_spec`` returns this node's own spec for the kind of task that the head's has."""
         self._context, self._channel, self._head = context, context.channel, request.head
         self._rank = context.job.node_rank or 0
-        self._own = request.own.replace(number=identity.count_launch(self._rank))
+        number = identity.count_launch(self._rank, request.head.port, request.own.command)
+        self._own = request.own.replace(number=number)
         self._make_spec, self._on_output, self._stdin = make_spec, on_output, stdin
         self._where = f"the head at {request.head.address}, port {request.head.port}"
         self._seconds_left = countdown(context.start_timeout)  # Until all nodes have joined.
@@ -74,11 +74,12 @@ class Follower:
         finally:
             self._end_agent()
         if finish.result is None:
-            raise _error(f"on the head: {finish.error}", finish.status)
+            raise error_with_status(f"on the head: {finish.error}", finish.status)
+        result = json.loads(finish.result)
         self._context.flush()
-        if not self._told:  # Otherwise the result says so.
+        if not result.get("status"):  # Our output may have failed after the head's verdict.
             self._context.raise_if_output_is_lost()
-        return json.loads(finish.result)
+        return result
 
     def _join(self) -> tuple[CoordinatorLink, list[Message]]:
         """Dial until the head admits us. Return the link, and what has come on it so far."""
@@ -119,7 +120,7 @@ class Follower:
         refusal = early[0] if early else Refused("it does not answer", is_final=False)
         assert isinstance(refusal, Refused)
         if refusal.is_final:
-            raise _error(f"cannot join {self._where}: {refusal.reason}", refusal.status)
+            raise error_with_status(f"cannot join {self._where}: {refusal.reason}", refusal.status)
         raise ConnectionRefusedError(0, refusal.reason)
 
     def _serve(self, link: CoordinatorLink, orders: list[Message]) -> Finish:
@@ -137,8 +138,10 @@ class Follower:
                     return order
                 self._on_order(order, link)
             # The head may have given our agent up, and be waiting for us to start another.
-            patience = timeout + (context.start_timeout if self._may_retry else 0)
-            if link.is_lost or (clock.now > heard_at + patience and not is_paused):
+            patience = math.inf if is_paused else context.start_timeout if self._may_retry else 0
+            deadline = heard_at + timeout + (0 if context.inbox.stop_signal else patience)
+            if link.is_lost or clock.now > deadline:
+                link.send(messages.GaveUp())  # A head that was only stalled must not blame us.
                 self._raise_if_cancelled()
                 raise DistHelpersError(f"lost contact with {self._where}")
             if not self._has_begun:
@@ -190,16 +193,19 @@ class Follower:
                 self._told.append(lost)
                 link.send(lost)
         for number in context.inbox.wait(0):
-            is_stop = number in STOP_SIGNALS
-            link.send(messages.Cancel(number) if is_stop else messages.Signalled(number))
-            if is_stop and context.inbox.has_second_ctrl_c:
-                self._channel.send([self._host], messages.Stop(signal.SIGTERM, grace=0))
-        is_blocked = context.console.is_full and context.console.seconds_blocked > timing.NEWS
-        if context.inbox.stop_signal and is_blocked:  # Or ranks that print could not save.
-            context.console.close()
+            if number not in STOP_SIGNALS:
+                link.send(messages.Signalled(number))
+            elif self._has_begun:  # Until then, the head waits for this node to come back.
+                link.send(messages.Cancel(number))
+                # Our ranks must get their time to save even if the head does not answer.
+                grace = self._spec.grace.after_cancel if self._spec else 0
+                order = messages.Stop(number, 0 if context.inbox.has_second_ctrl_c else grace)
+                self._channel.send([self._host], order)
+        if context.inbox.stop_signal and context.console.is_full:
+            context.drop_blocked_output()
 
     def _end_agent(self) -> None:
-        self._channel.end_agents(self._spec.grace.seconds + timing.CLEAN_UP if self._spec else 0)
+        self._channel.end_agents(self._spec.grace.seconds + timing.REMOTE if self._spec else 0)
         self._spec = self._feed = None
 
     def _own_spec(self, theirs: LaunchSpec) -> LaunchSpec:
@@ -224,9 +230,3 @@ class Follower:
     def _raise_if_cancelled(self) -> None:
         if number := self._context.inbox.stop_signal:
             raise Cancelled(signal_name(number), number)
-
-
-def _error(message: str, status: int) -> DistHelpersError:
-    error = DistHelpersError(message)
-    error.exit_status = status
-    return error

@@ -18,7 +18,7 @@ from ...hostlists import check_host_name
 from ...job import Node
 from ...job.model import with_all_nodes, with_nodes
 from ...rendezvous.head import Endpoint
-from ...system import log
+from ...system import log, timing
 from ...system.clock import countdown
 from ...system.listening import listen
 from ...system.ranges import compress_ranges
@@ -26,7 +26,6 @@ from ...system.record import Record
 from ...system.settings import SECRET
 from ...system.signals import signal_name
 from ..lifecycle.layout import Placement, plan_layout
-from ..protocol import timing
 from ..protocol.messages import Finish, Hello, NodeCall, Refused
 from . import identity
 from .channel import Link
@@ -107,7 +106,9 @@ def lead(context: LaunchContext, request: JoinRequest, work: Callable[[LaunchCon
 class _Head:
     def __init__(self, context: LaunchContext, request: JoinRequest) -> None:
         self._context, self._calls, self._command = context, context.channel.calls, request.command
-        self._own = request.own.replace(number=identity.count_launch(0))
+        self._own = request.own.replace(
+            number=identity.count_launch(0, request.head.port, request.own.command)
+        )
         self._ranks = [str(rank) for rank in range(1, self._own.nodes)]
         self._names: dict[str, str] = {}  # By rank, once all nodes have joined.
         self._contradiction = ""  # Between nodes of this launch, so that it cannot work.
@@ -184,6 +185,8 @@ class _Head:
             return is_alive and not link.session.is_delivered
 
         while latecomers_left() > 0 or any(map(is_owed, self._calls.values())):
+            if self._context.inbox.has_second_ctrl_c:
+                return
             self._serve(timing.MOMENT)
 
     def _serve(self, seconds: float) -> None:

@@ -15,13 +15,14 @@ from contextlib import suppress
 
 from ...errors import quoted
 from ...system import procfs, settings
+from ...system.files import read_text
 from ..protocol.messages import NodeCall
 
 _SHELLS = ("bash", "zsh", "dash", "sh", "ksh", "busybox")
 _WRAPPERS = ("timeout", "time", "nohup", "xargs")  # They stay between the script and us.
 _REMEDY = "; if that is meant, give all nodes the same --launch-name"
 
-_own_launches: Counter[int] = Counter()  # By node rank, if this program is the script.
+_own_launches: Counter[str] = Counter()  # If this program is the script.
 
 
 def difference(ours: NodeCall, theirs: NodeCall, *, has_secret: bool) -> str | None:
@@ -59,31 +60,40 @@ def user_name() -> str:
         return f"user {os.getuid()}"
 
 
-def count_launch(node_rank: int) -> int | None:
-    """Return which of its script's launches this is, or None if that cannot be known.
+def count_launch(node_rank: int, port: int, digest: str) -> int | None:
+    """Return which of its script's launches on that port this is, or None if that is unknown.
 
     A script that is started anew, as in a restarted pod, is another process, and counts from 1.
-    A shell script's count is the size of a file that is named after its process.
+    A shell script's count is in a file that is named after its process.
     """
     directory = os.path.join(tempfile.gettempdir(), f"disthelpers-launches-{os.getuid()}")
+    key = f"{node_rank}-{port}"
     try:
         # A shell may become its last command.
-        was_the_script = os.path.exists(f"{directory}/{_process_name(os.getpid())}.{node_rank}")
+        was_the_script = os.path.exists(f"{directory}/{_process_name(os.getpid())}.{key}")
         script = os.getpid() if was_the_script else _script()
         if script is None:
-            _own_launches[node_rank] += 1
-            return 1 if hasattr(sys, "ps1") else _own_launches[node_rank]  # Python's prompt.
+            _own_launches[key] += 1
+            return 1 if hasattr(sys, "ps1") else _own_launches[key]  # Python's prompt.
         os.makedirs(directory, 0o700, exist_ok=True)
         found = os.lstat(directory)
         if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
             return None
         _forget_ended_scripts(directory)
-        with open(f"{directory}/{_process_name(script)}.{node_rank}", "ab") as file:
-            is_retry = os.environ.get(settings.ATTEMPT, "1") != "1"  # Of `run_with_retry`.
-            file.write(b"" if is_retry and file.tell() else b"\n")
-            return file.tell()
-    except OSError:
+        return _count_in(f"{directory}/{_process_name(script)}.{key}", digest)
+    except (OSError, ValueError):
         return None
+
+
+def _count_in(path: str, digest: str) -> int:
+    """Add this launch to the file's count, unless `run_with_retry` is trying the last again."""
+    count, last_try, last_digest = (read_text(path) or "0 0 none").split()
+    this_try = int(os.environ.get(settings.ATTEMPT) or 0)
+    is_retry = digest == last_digest and 0 < int(last_try) < this_try
+    number = int(count) + (not is_retry)
+    with open(path, "w", encoding="ascii") as file:
+        file.write(f"{number} {this_try} {digest}\n")
+    return number
 
 
 def _script() -> int | None:
@@ -112,7 +122,7 @@ def _place() -> str:
 
 def _forget_ended_scripts(directory: str) -> None:
     for name in os.listdir(directory):
-        found = re.fullmatch(rf"({re.escape(_place())}\.([0-9]+)\.[0-9]*)\.[0-9]+", name)
+        found = re.fullmatch(rf"({re.escape(_place())}\.([0-9]+)\.[0-9]*)\.[0-9-]+", name)
         if found and found[1] != _process_name(int(found[2])):
             with suppress(OSError):
                 os.unlink(f"{directory}/{name}")

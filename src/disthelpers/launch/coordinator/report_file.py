@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import DistHelpersError, InputError
 from ...system import files
-from ...system.log import warn
+from ...system.log import WARNING
 from ..lifecycle.results import RunResult
 from .context import LaunchContext
 
@@ -28,7 +28,7 @@ class ReportFile:
         if os.path.isdir(path) or not os.access(target, os.W_OK):
             raise InputError(f"cannot write {path}: it is a directory or not writable")
         job_id, restart = context.job.job_id, context.scheduler.restart_count()
-        self._path = path
+        self._path, self._log = path, context.log
         self._heading = {
             "version": VERSION,
             "job_id": job_id,
@@ -52,7 +52,7 @@ class ReportFile:
         try:
             files.write_atomically(self._path, self._text(result, indent=2))
         except DistHelpersError as error:
-            warn(f"{error}; the report is {self._text(result, indent=None).strip()}")
+            self._log(WARNING, f"{error}; the report is {self._text(result, indent=None).strip()}")
 
     def _text(self, result: RunResult, indent: int | None) -> str:
         fields = {key: value for key, value in vars(result).items() if not key.startswith("std")}

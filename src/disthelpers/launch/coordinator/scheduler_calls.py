@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from ...errors import DistHelpersError
 from ...job.transports import Transport
+from ...system import timing
 from ...system.clock import countdown
 from ..lifecycle.events import QueryScheduler, Requeued, SchedulerAnswered
-from ..protocol import timing
 from .context import LaunchContext
 
 
@@ -42,7 +42,7 @@ def _reaches(transport: Transport, hosts: Sequence[str]) -> bool:
                 env=transport.environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=timing.CLEAN_UP,
+                timeout=timing.REMOTE,
             )
         except (OSError, subprocess.TimeoutExpired):
             return False

@@ -11,13 +11,11 @@ from ...job import Node
 from ...job.model import id_for_files
 from ...job.schedulers import Scheduler
 from ...job.variables import compress_counts
-from ...system import procfs, settings
+from ...system import procfs, settings, timing
 from ...system.arguments import check_words
 from ...system.ownership import Changes
-from ...system.processes import DEFAULT_GRACE
 from ..lifecycle.layout import Layout
 from ..lifecycle.plan import Command, RunPlan, Setting
-from ..protocol import timing
 from ..protocol.messages import (
     Grace,
     InputOptions,
@@ -115,9 +113,9 @@ def grace_of(scheduler: Scheduler, command: Command) -> Grace:
         return Grace(command.grace, command.grace, is_given=True, must_clean_up=clean_up > 0)
     kill_wait = scheduler.kill_wait()
     if not kill_wait or not clean_up:
-        return Grace(DEFAULT_GRACE, max(DEFAULT_GRACE, kill_wait or 0), must_clean_up=clean_up > 0)
+        return Grace(timing.GRACE, max(timing.GRACE, kill_wait or 0), must_clean_up=clean_up > 0)
     seconds = max(kill_wait - clean_up, kill_wait / 3)
-    return Grace(min(DEFAULT_GRACE, seconds), seconds, must_clean_up=True)
+    return Grace(min(timing.GRACE, seconds), seconds, must_clean_up=True)
 
 
 def describe_nodes(context: LaunchContext, nodes: Sequence[Node]) -> dict[str, Any]:

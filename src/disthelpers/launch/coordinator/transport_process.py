@@ -1,15 +1,21 @@
-"""A running command of a transport: srun, say, or outside any job the only agent itself."""
+"""The running commands of a transport: srun, say, or outside any job the only agent itself."""
 
 from __future__ import annotations
 
 import os
+import selectors
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import partial
 
 from ...errors import DistHelpersError
+from ...system import timing
+from ...system.clock import countdown
 from ...system.limits import check_sizes
-from ..protocol import timing
+from ...system.record import Record
 from ..protocol.lines import LineBuffer
 
 
@@ -70,3 +76,58 @@ class TransportProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode is not None
+
+
+class TransportLine(Record):
+    """A line from a transport's program, a prolog, or an agent that has no connection."""
+
+    process: TransportProcess
+    line: bytes | None  # None after the last.
+
+
+class TransportProcesses:
+    """Those of one set of agents. They register with the selector, each with a function to call."""
+
+    def __init__(
+        self, selector: selectors.BaseSelector, on_line: Callable[[TransportLine], None]
+    ) -> None:
+        self.running: set[TransportProcess] = set()
+        self.unstarted: deque[tuple[str, Callable[[], None]]] = deque()  # Each with its host.
+        self._selector, self._on_line = selector, on_line
+        self._starting: dict[str, float] = {}  # Until when each host keeps another from starting.
+
+    def add(self, process: TransportProcess) -> None:
+        self.running.add(process)
+        self._selector.register(process, selectors.EVENT_READ, partial(self._read_lines, process))
+
+    def start_more(self, expected: Set[str], most: int | None) -> None:
+        """Start commands that wait, while fewer than ``most`` hosts are logging in."""
+        while self.unstarted:
+            now = time.monotonic()
+            starting = self._starting.items()
+            self._starting = {host: at for host, at in starting if now < at and host in expected}
+            if most and len(self._starting) >= most:
+                return
+            host, start = self.unstarted.popleft()
+            if host in expected:
+                # A host that has not answered by then is likelier dead than logging in.
+                self._starting[host] = now + timing.NEWS + timing.AGAIN
+                start()
+
+    def end(self, patience: float) -> None:
+        """End those that outlast the patience."""
+        self.unstarted.clear()
+        seconds_left = countdown(patience)
+        while self.running:
+            process = self.running.pop()
+            self._selector.unregister(process)
+            process.close(max(0, seconds_left()))
+
+    def _read_lines(self, process: TransportProcess) -> None:
+        for line in process.read_lines():
+            self._on_line(TransportLine(process, line))
+        if process.has_ended:
+            self._selector.unregister(process)
+            self.running.remove(process)
+            process.close()
+            self._on_line(TransportLine(process, None))

@@ -7,6 +7,7 @@ import re
 import signal
 from collections.abc import Sequence
 
+from ...system import timing
 from .causes import (
     CANNOT_RUN,
     NODES_CAUSES,
@@ -37,8 +38,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...system.literals import Cause
 
-_TOGETHER_SECONDS = 10  # Failures this close may be one and the same.
-_TIME_OUT_SPREAD = 2
 # Intel's mpirun exits with 255, whatever the status of its rank. Or it dies of SIGPIPE, when it
 # writes to a daemon that has just exited.
 _ANY_FAILURE = (255, 128 + signal.SIGPIPE)
@@ -108,7 +107,7 @@ def _is_own_failure(exit: ProcessExit, waited_at: float) -> bool:
     if role_of(exit) != CAUSE:
         return False
     # Once ranks time out, a failure without an explanation of its own is one more of those.
-    return cause_of(exit) != "unknown" or failed_at(exit) + _TIME_OUT_SPREAD < waited_at
+    return cause_of(exit) != "unknown" or failed_at(exit) + timing.NEWS < waited_at
 
 
 def _may_follow_from_a_loss(exit: ProcessExit) -> bool:
@@ -150,7 +149,7 @@ def _are_alike(exit: ProcessExit, other: ProcessExit) -> bool:
     if not other.host or not other.process.implicates_host:
         return False
     if clue and others:  # It may have been stopped before it could exit.
-        is_recent = abs(others.time - clue.time) < _TOGETHER_SECONDS
+        is_recent = abs(others.time - clue.time) < timing.SPREAD
         return is_recent and _gist(others) == _gist(clue)
     return not clue and not others and other.has_failed and other.status == exit.status
 
@@ -172,12 +171,10 @@ def _lost_connection(
     def has_just_raised(exit: ProcessExit) -> bool:
         its = clue_of(exit)
         is_exception = its is not None and its.role == CAUSE and bool(its.stack)
-        return is_exception and 0 <= lost_at - failed_at(exit) < _TOGETHER_SECONDS
+        return is_exception and 0 <= lost_at - failed_at(exit) < timing.SPREAD
 
     raised = [exit for exit in ranks if exit.was_stopped and has_just_raised(exit)]
-    early = [
-        exit for exit in ranks if is_done(exit) and abs(exit.time - lost_at) < _TOGETHER_SECONDS
-    ]
+    early = [exit for exit in ranks if is_done(exit) and abs(exit.time - lost_at) < timing.SPREAD]
     if len(raised) + len(early) != 1:
         return unclear
     (culprit,) = raised + early

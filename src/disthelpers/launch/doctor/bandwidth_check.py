@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
+from ...system import timing
 from ...system.clock import countdown
 from ...system.record import Record
 from ..agent.facts import Facts
 from ..coordinator.driver import Driver
-from ..protocol import timing
 from ..protocol.messages import Measure, Measured
 from .results import FAILURE, WARNING, Check, Problem, Problems, make_check
 
@@ -37,7 +37,7 @@ def measure(
     rings = [ring for ring in rings if len(ring.nodes) > 1]
     links: dict[tuple[str, str], Measured] = {}
     for step, rounds_left in ((1, 2), (-1, 1)) if rings else ():
-        seconds = min(timing.CLEAN_UP, 0.9 * seconds_left() / rounds_left)
+        seconds = min(timing.REMOTE, 0.9 * seconds_left() / rounds_left)
         deadline, targets, orders = time.monotonic() + 0.8 * seconds, {}, {}
         for ring in rings:
             for index, node in enumerate(ring.nodes):

@@ -8,10 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
+from ...errors import Cancelled
+from ...hostlists import compress_hostlist
 from ...job import Node
 from ...rendezvous.framework_choice import script_to_run
-from ...system import arguments, network
+from ...system import arguments, network, timing
 from ...system.clock import countdown
+from ...system.log import STDERR, report, report_failure, wants_colour
+from ...system.record import Record
 from ..agent.facts import Facts
 from ..agent.probe import whom_to_call
 from ..coordinator.context import LaunchContext, launch_context
@@ -19,10 +23,12 @@ from ..coordinator.driver import Driver
 from ..coordinator.options import AgentOptions, parse_hosts, parse_place
 from ..coordinator.planning import find_layout
 from ..coordinator.spec import fabric_variables, make_setting, make_spec
-from ..diagnosis.evidence import NodeLoss
+from ..diagnosis.evidence import Failure, NodeLoss
 from ..lifecycle.coordinator import Lifecycle
-from ..lifecycle.layout import Placement
-from ..lifecycle.plan import Command
+from ..lifecycle.layout import Layout, Placement
+from ..lifecycle.plan import Command, RunPlan
+from ..lifecycle.results import RunResult
+from ..lifecycle.summary import describe_replacement
 from ..protocol.messages import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
 from .bandwidth_check import bandwidth_check, measure
 from .network_checks import network_checks
@@ -38,8 +44,6 @@ from .results import (
     make_result,
 )
 
-DEFAULT_TIMEOUT = 60.0
-
 # Of the time that is left once the nodes are ready, they may probe for this share, and their
 # reports must be in after that one.
 _PROBING_SHARE, _REPORTING_SHARE = 0.8, 0.95
@@ -51,7 +55,7 @@ def dist_doctor(
     paths: Iterable[str | os.PathLike[str]] = (),
     check_commands: Sequence[str] = (),
     bandwidth: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = timing.EXAMINATION,
     nproc_per_node: int | Literal["gpu"] | None = None,
     nodes: int | str | Iterable[str | Node] | None = None,
     hosts: str | Iterable[str | Node] | None = None,
@@ -201,3 +205,54 @@ def _silent_nodes(
             is_suspect = bool(facts) and loss.implicates_host
             remedy = advice.node_does_not_answer if is_suspect else advice.no_node_answers
             yield host, Problem(FAILURE, loss.reason, remedy, implicates_nodes=is_suspect)
+
+
+class CheckedLayout(Record):
+    layout: Layout  # Without the bad nodes.
+    exclude: tuple[str, ...]
+
+
+def check_spec(context: LaunchContext, plan: RunPlan) -> LaunchSpec:
+    """Return the check's spec, for a node that runs the command by itself."""
+    return examination_spec(context, *_task_and_command(plan), nodes=())
+
+
+def _task_and_command(plan: RunPlan) -> tuple[Examine, Command]:
+    command, commands = plan.command, plan.check_commands
+    scripts = script_to_run(command.words)
+    task = Examine([command.words[0], *(plan.mpirun or [])[:1]], scripts, commands)
+    if container := command.container:  # The programs are in its image, which may not be here yet.
+        task = Examine((), container.needed_paths, commands)
+        with_values = {
+            name: value for name, value in container.variables.items() if value is not None
+        }
+        command = command.with_variables(with_values)
+    return task, command
+
+
+def check_before_launch(
+    context: LaunchContext, plan: RunPlan, layout: Layout
+) -> CheckedLayout | RunResult:
+    """Return the nodes to launch on, or the launch's result if it cannot start."""
+    task, command = _task_and_command(plan)
+    try:
+        result = examine(
+            context, [*layout.all_nodes, *layout.spares], task, command, context.start_timeout
+        )
+    except Cancelled as error:
+        report_failure(str(error))
+        return RunResult(error.exit_status, "cancelled", Failure(str(error), error.exit_status))
+    text = result.as_text(colour=wants_colour(STDERR))
+    context.console.write(STDERR, f"{text}\n".encode(errors="backslashreplace"))
+    context.flush()
+
+    bad = set(result.bad_nodes)
+    layout = layout.replace(spares=tuple(node for node in layout.spares if node.name not in bad))
+    to_replace = [host for host in layout.all_hosts if host in bad]
+    for host in to_replace:
+        if not layout.spare_for(host):
+            failure = Failure(f"the check failed on {compress_hostlist(result.bad_nodes)}", 1)
+            return RunResult(1, "check-failed", failure, result.exclude)
+        report(describe_replacement(layout, host))
+        layout = layout.with_spare_for(host)
+    return CheckedLayout(layout, result.exclude)

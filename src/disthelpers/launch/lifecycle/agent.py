@@ -13,12 +13,13 @@ from __future__ import annotations
 import signal
 from enum import Enum, auto
 
+from ...system import timing
 from ...system.clock import FOREVER
 from ...system.record import Record
 from ...system.signals import STOP_SIGNALS
-from ..protocol import messages, timing
+from ...system.timing import Time
+from ..protocol import messages
 from ..protocol.messages import Grace, Message, Stop
-from ..protocol.timing import Time
 
 
 class Phase(Enum):
@@ -73,15 +74,16 @@ class AgentLifecycle:
         self._due: list[tuple[float, messages.SendSignal]] = []  # Each with its time.
         self._deferred: list[Record] = []  # Until the ranks are no longer held.
         self._leased_at, self._renewed_at = now.monotonic, now.running
-        self._is_held = self._is_paused = self._has_task_ended = self._has_ranks = False
+        self._paused_at = -FOREVER
+        self._is_held = self._has_task_ended = self._has_ranks = False
 
     def on(self, event: Event | Message, now: Time) -> list[Record]:
         """Take in an event, and return what is to be done."""
         self._now, self._actions, self.deadline = now, [], FOREVER
         if isinstance(event, messages.Heartbeat) and event.echo > self._leased_at:
-            self._leased_at, self._renewed_at, self._is_paused = event.echo, now.running, False
+            self._leased_at, self._renewed_at = event.echo, now.running
         elif isinstance(event, messages.Paused):
-            self._is_paused = True
+            self._paused_at = now.monotonic
         self._follow_lease(may_give_up=event is Event.TICK)
         if isinstance(event, Event):
             self._on_event(event)
@@ -211,6 +213,11 @@ class AgentLifecycle:
         if at > self._now.monotonic:
             self.deadline = min(self.deadline, at)
         return at <= self._now.monotonic
+
+    @property
+    def _is_paused(self) -> bool:
+        """Whether the coordinator has been stopped by Ctrl-Z, and has answered nothing since."""
+        return self._leased_at < self._paused_at
 
     @property
     def _lease_end(self) -> float:

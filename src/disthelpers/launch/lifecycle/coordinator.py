@@ -1,6 +1,6 @@
 """The coordinator's state machine, with the phases that every command shares.
 
-`docs/architecture.md` has the diagram. `run.py` adds the phases of ranks.
+`docs/architecture.md` has the diagram. `attempt.py` and `run.py` add the phases of `dist_run`.
 """
 
 from __future__ import annotations
@@ -10,15 +10,14 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 
-from ...system import log
-from ...system.processes import DEFAULT_GRACE
+from ...system import log, timing
 from ...system.signals import STOP_SIGNALS, signal_name
+from ...system.timing import Time
 from ..diagnosis import losses
 from ..diagnosis.evidence import Failure, NodeLoss, Verdict
 from ..diagnosis.folding import sorted_hostlist
-from ..protocol import messages, timing
+from ..protocol import messages
 from ..protocol.messages import Message, Stop
-from ..protocol.timing import Time
 from . import events, signals
 from .events import Action, Event, SchedulerAnswered
 from .nodes import Nodes
@@ -42,7 +41,8 @@ class Phase(Enum):
     FLUSHING = auto()  # The reader of our output.
     JUDGING = auto()  # The scheduler's word, where the verdict depends on it.
     PAUSING = auto()  # The pause before a retry, and the end of a replaced node's lease.
-    REQUEUEING = auto()  # The job's other steps, and the scheduler.
+    YIELDING = auto()  # The job's other steps, which may be saving too.
+    REQUEUEING = auto()  # The scheduler.
     ENDING = auto()  # The scheduler's SIGTERM for a requeued job.
     FINISHED = auto()
 
@@ -104,6 +104,8 @@ class Lifecycle:
         self._passed_on_at: dict[int, float] = {}
         self._left_out: dict[str, NodeLoss] = {}  # Lost before the agents were started anew.
         self._away_until: float | None = None  # Set while we wait for a scheduler that is away.
+        self._told_silent: set[str] = set()
+        self._silence_told_at = self._now.running
         self._sweep: _Sweep | None = None
         self._is_closed = self._is_flushed = self._has_succeeded = False
         self._question_until = self._released_at = self._reminder_at = math.inf
@@ -237,6 +239,20 @@ class Lifecycle:
     def _in_any_phase(self) -> None:
         if self.warning is not None:
             self._query(self._warning_topic, again=self._watches_silence)
+        if self._watches_silence and self._silence_limit > timing.LEASE:
+            self._tell_of_silence()
+
+    def _tell_of_silence(self) -> None:
+        """Say once for each node that we go on waiting for it."""
+        nodes, now = self.nodes, self._now.running
+        if self._is_due(self._silence_told_at + timing.LEASE):
+            self._silence_told_at = now
+            heard = ((host, nodes.heard_at.get(host, now)) for host in nodes.running)
+            silent = {host for host, at in heard if at + timing.LEASE <= now} - self._told_silent
+            self._told_silent |= silent
+            if silent:
+                text = "no sign of life for a minute; still waiting, as it may be only stalled"
+                self._log(log.WARNING, f"{sorted_hostlist(silent)}: {text}")
 
     def _while_waiting(self) -> None:
         if self.interruption:
@@ -246,7 +262,7 @@ class Lifecycle:
             hosts = [host for host in self.nodes.hosts if host not in self._left_out]
             self.nodes = Nodes(hosts, self._setting.own_node)
             # An agent must give up well before we do, or we would never learn why.
-            connect = min(seconds / 2, timing.CLEAN_UP)
+            connect = min(seconds / 2, timing.REMOTE)
             self._actions.append(events.StartAgents(hosts, connect, isinstance(self, _Sweep)))
             self._enter(Phase.CONNECTING, seconds)
 
@@ -346,9 +362,9 @@ class Lifecycle:
             is_reached = self._setting.signals_all_nodes or host in nodes.signalled
             own = order if is_reached else order.replace(is_on_its_way=False)
             self._actions.append(events.Send([host], own))
-        self._enter(Phase.STOPPING, order.grace + timing.CLEAN_UP, is_limited=True)
+        self._enter(Phase.STOPPING, order.grace + timing.REMOTE, is_limited=True)
         if order.grace == math.inf:
-            self._reminder_at = self._now.running + DEFAULT_GRACE
+            self._reminder_at = self._now.running + timing.GRACE
 
     def _while_stopping(self) -> None:
         nodes = self.nodes
@@ -356,7 +372,7 @@ class Lifecycle:
             self._reminder_at = math.inf
             self._log(
                 log.NOTICE,
-                f"processes still run {DEFAULT_GRACE:g} s after "
+                f"processes still run {timing.GRACE:g} s after "
                 f"{signal_name(self.cancelled_by or signal.SIGTERM)}; "
                 "without --grace, killing them is left to the scheduler",
             )
@@ -537,7 +553,7 @@ class _Sweep(Lifecycle):
     def __init__(self, setting: Setting, graces: Mapping[str, float]) -> None:
         # A node that runs the command by itself has a connection already, or is gone.
         seconds = timing.NEWS if setting.is_on_every_node else 2 * timing.SPREAD
-        timeout = max(graces.values()) + timing.CLEAN_UP
+        timeout = max(graces.values()) + timing.REMOTE
         super().__init__(setting.replace(start_timeout=seconds), list(graces), timeout=timeout)
         self._graces = graces
 

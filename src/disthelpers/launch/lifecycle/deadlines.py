@@ -7,12 +7,12 @@ import re
 
 from ...errors import DeadlineError, InputError
 from ...job.schedulers import JobState
+from ...system import timing
 from ...system.arguments import check_limit, check_text
 from ...system.literals import Outcome
 from ...system.record import Record
 from ..diagnosis.blame import is_unexplained, may_be_a_consequence
 from ..diagnosis.evidence import Failure, ProcessExit, Verdict
-from ..protocol import timing
 
 
 class Limits(Record):

@@ -9,12 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ...job.transports import HostsFailed, OverMemory, SchedulerAway, StepAborted, StepCancelled
+from ...system import timing
 from ...system.signals import STOP_SIGNALS, signal_name
+from ...system.timing import Time
 from ..diagnosis import losses
 from ..diagnosis.evidence import NodeLoss, ProcessExit
-from ..protocol import messages, timing
+from ..protocol import messages
 from ..protocol.messages import Message
-from ..protocol.timing import Time
 from . import events
 
 _M = TypeVar("_M", bound=Message)
@@ -50,7 +51,7 @@ class Nodes:
         self.over_memory: OverMemory | None = None
         self._own_node = own_node
         self._reports: dict[type[Message], dict[str, Any]] = defaultdict(dict)
-        self._awaited_kind: type[Message] | None = None
+        self.awaited_kind: type[Message] | None = None
         self._killed: set[str] = set()
         self._reset: set[str] = set()  # Their connections were reset, and have not resumed.
         self._suspended_at: dict[str, float] = {}  # On the monotonic clock.
@@ -81,7 +82,7 @@ class Nodes:
     @property
     def has_any_answered(self) -> bool:
         """Whether some agent has done what the `awaited` ones have yet to do."""
-        return bool(self.reports(self._awaited_kind) if self._awaited_kind else self.connected)
+        return bool(self.reports(self.awaited_kind) if self.awaited_kind else self.connected)
 
     def reports(self, kind: type[_M]) -> dict[str, _M]:
         """Return the messages of this kind that have arrived, by host."""
@@ -89,7 +90,7 @@ class Nodes:
 
     def expect(self, kind: type[Message], hosts: Collection[str]) -> None:
         """Make `awaited` those of the hosts that can still send a message of this kind."""
-        self._awaited_kind = kind
+        self.awaited_kind = kind
         self.awaited = self.running.intersection(hosts) - self.reports(kind).keys()
         self.awaited -= self.lost.keys()
 
@@ -199,7 +200,7 @@ class Nodes:
             self._forget(host)
         else:
             self._reports[type(message)][host] = message
-            if type(message) is self._awaited_kind:
+            if type(message) is self.awaited_kind:
                 self.awaited.discard(host)
 
     def _on_signal(self, host: str, number: int, now: Time) -> None:

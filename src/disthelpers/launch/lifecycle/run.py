@@ -1,26 +1,19 @@
-"""The state machine of `dist_run`: attempts, warning signals, retries and the requeue."""
+"""The phases of `dist_run` between and after its attempts: the verdict, retries and the requeue."""
 
 from __future__ import annotations
 
 import math
 import signal
-from bisect import bisect
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 from ...job.schedulers import JobState
-from ...rendezvous.frameworks import WorkerNode
-from ...system import log
+from ...system import log, timing
 from ...system.signals import STOP_SIGNALS
-from ..diagnosis import causes
-from ..diagnosis.evidence import Failure, ProcessExit, Verdict
-from ..diagnosis.folding import fold
-from ..diagnosis.hangs import is_deadlock
-from ..protocol import messages, timing
-from ..protocol.messages import Message
-from . import deadlines, events, summary, verdict
-from .coordinator import Lifecycle, Phase
-from .deadlines import Progress, SavingTime
+from ..diagnosis.evidence import Failure
+from ..protocol import messages
+from . import events, summary, verdict
+from .attempt import AttemptLifecycle
+from .coordinator import Phase
 from .events import Event
 from .layout import Layout
 from .plan import RunPlan, Setting
@@ -29,10 +22,8 @@ from .results import Attempt, RunResult
 _USERS_MISTAKES = (2, 126, 127)  # A bad argument, or a command that cannot be run.
 
 
-class RunLifecycle(Lifecycle):
+class RunLifecycle(AttemptLifecycle):
     """Starts the ranks until they succeed, or until there is no point in another attempt."""
-
-    needs_all = True
 
     def __init__(
         self,
@@ -45,108 +36,29 @@ class RunLifecycle(Lifecycle):
         earlier_signal: events.Signal | None = None,
     ) -> None:
         """``pauses`` come before the retries. The ``unfit`` nodes have been replaced already."""
-        self.layout = layout
+        super().__init__(setting, plan, layout, earlier_signal)
         self.attempts: list[Attempt] = []  # Those that have ended.
         self.result = RunResult(1, "unfinished")
-        self._plan, self._pauses, self._unfit = plan, pauses, unfit
-        self._requeue_signal = plan.requeue.missed  # The one that has come.
+        self._pauses, self._unfit = pauses, unfit
         self._requeued: events.Requeued | None = None  # By us, or by the ranks themselves.
         self._has_asked_for_requeue = False
-        self._has_announced = plan.quiet
-        super().__init__(setting, layout.all_hosts, earlier_signal=earlier_signal)
         self._steps |= {
-            Phase.PREPARING: self._while_preparing,
-            Phase.INSPECTING: self._while_inspecting,
             Phase.JUDGING: self._while_judging,
             Phase.PAUSING: self._while_pausing,
+            Phase.YIELDING: self._while_yielding,
             Phase.REQUEUEING: self._while_requeueing,
             Phase.ENDING: self._while_ending,
         }
 
-    def _reset(self, hosts: Sequence[str]) -> None:
-        super()._reset(hosts)
-        self._process_count = sum(self._plan.process_counts(self.layout))
-        self._record = verdict.AttemptRecord(self._plan, self.layout)
-        self._progress = Progress(started_at=math.inf)
-        self._saving = SavingTime()
-        self._attempt_began: float | None = None  # On the monotonic clock.
-        self._has_exit_after_warning = False  # In the time for saving, so it may be no success.
-        self._output_at = self._looked_at = -math.inf
-        self._said: set[str] = set()  # What is to be done only once in an attempt.
-
     def _take(self, event: Event) -> None:
         if isinstance(event, events.Requeued):
             self._requeued = event
-        elif isinstance(event, events.Tick) and event.is_output_held:
-            self._output_at = self._now.running
         super()._take(event)
-
-    def _on_message(self, host: str, message: Message) -> None:
-        now, plan = self._now.running, self._plan
-        if isinstance(message, messages.Output):
-            if plan.output.progress is None and plan.service is None:
-                self._output_at = now
-        elif isinstance(message, messages.Activity):
-            self._output_at = now
-        elif isinstance(message, messages.Exited):
-            self._on_exit(message.exit)
-        elif isinstance(message, (messages.TimedOut, messages.Stuck)):
-            self._look_at_ranks(is_time_out=isinstance(message, messages.TimedOut))
-        super()._on_message(host, message)
-
-    def _on_exit(self, exit: ProcessExit) -> None:
-        self._progress = deadlines.with_exit(self._progress, exit, self._now.running)
-        self._has_exit_after_warning |= (
-            self._is_saving and self._warned_at >= self._progress.started_at
-        )
-        is_saving = self._is_saving and not self._saving.will_requeue
-        if exit.has_failed and is_saving and self._once("others may save"):
-            ending = f"{exit.process.name} {causes.how_it_ended(exit)}"
-            self._log(log.NOTICE, f"{ending}; the others may still be saving")
-
-    def _look_at_ranks(self, *, is_time_out: bool) -> None:
-        """Look as soon as a rank is in trouble, before a launcher kills the rest."""
-        now = self._now.running
-        if self.phase is Phase.RUNNING and now > self._looked_at + timing.STUCK:
-            if not self._has_seen_time_out:
-                self.nodes.inspected.clear()
-            self._looked_at = now
-            self._broadcast(messages.Inspect(is_final=False))
-        if is_time_out:
-            self._progress = self._progress.replace(timed_out_at=now)
-
-    # Warning signals, which can come in any phase
 
     def _in_any_phase(self) -> None:
         super()._in_any_phase()
-        if self._attempt_began is None:
-            self._attempt_began = self._now.monotonic
-        if self._requeue_signal is None and self._plan.requeue.signals:
-            came = {self.warning, *self._own_signals}
-            came.update(self.nodes.signalled.values() if self.nodes.cancelled_by else ())
-            self._requeue_signal = next(
-                (it for it in self._plan.requeue.signals if it in came), None
-            )
-        if self._watches_silence:
-            self._plan_saving()
-            if not self._requeued and self._is_due(self._saving.requeue_at):
-                self._requeue_in_time()
-
-    def _plan_saving(self) -> None:
-        """Give the ranks their time, and until the scheduler has said how much, all of it."""
-        will_requeue = self._requeue_signal is not None and not self._plan.requeue.obstacle
-        if will_requeue and not self._saving.will_requeue:
-            self._saving = SavingTime(since=self._now.running, will_requeue=True)
-        elif not will_requeue and self.warning is not None:
-            self._saving = self._saving.replace(since=self._first_warned_at)
-        elif not will_requeue:
-            return
-        topic = f"saving {self._round}" if will_requeue else self._warning_topic
-        answer = self._query(topic, again=True)
-        at = self._answers[topic][0] if answer else self._now.running
-        unknown = JobState(math.inf, ends_soon=self._setting.job_id is not None)
-        state = answer.state if answer and answer.state else unknown
-        self._saving = deadlines.saving_time(self._saving, self._plan.limits, state, at)
+        if self._watches_silence and not self._requeued and self._is_due(self._saving.requeue_at):
+            self._requeue_in_time()
 
     def _requeue_in_time(self) -> None:
         """Requeue while the ranks still run. The scheduler then ends them in its usual way."""
@@ -164,162 +76,6 @@ class RunLifecycle(Lifecycle):
         if not self._has_asked_for_requeue:
             self._has_asked_for_requeue = True
             self._actions.append(events.Requeue())
-
-    # Phases
-
-    def _while_waiting(self) -> None:
-        if self._requeue_signal:
-            self._flush()
-            return
-        if self._plan.service and not self._plan.quiet and self._once("service"):
-            hosts = summary.describe_hosts([node.name for node in self.layout.service_nodes])
-            self._log(log.INFO, f"starting {self._plan.service.title} on {hosts}")
-        super()._while_waiting()
-
-    def _begin_work(self) -> None:
-        self._actions.append(events.SendSpecs())
-        if self._plan.service:
-            hosts = [node.name for node in self.layout.service_nodes]
-            self.nodes.expect(messages.ServiceOffer, hosts)
-        else:
-            self.nodes.expect(messages.Ready, self.nodes.hosts)
-        self._enter(Phase.PREPARING, self._seconds_to_prepare)
-
-    def _while_preparing(self) -> None:
-        nodes, service = self.nodes, self._plan.service
-        # Only a service can exit before the ranks start.
-        if nodes.lost or nodes.done or nodes.exits or self.interruption or self._requeue_signal:
-            self._settle()
-        elif nodes.awaited:
-            if self._is_due(self._until):
-                self._lose_late_nodes(self._until - self._entered_at)
-                self._settle()
-        elif service and self._once("start service"):
-            self._start_service(service)
-        elif service and self._once("service is ready"):
-            self._broadcast(messages.ServiceReady())
-            nodes.expect(messages.Ready, nodes.hosts)
-            self._enter(Phase.PREPARING, self._seconds_to_prepare)
-            self._while_preparing()
-        else:
-            self._start_ranks()
-
-    def _start_service(self, service: messages.Service) -> None:
-        """Start it on a port that all its nodes have free."""
-        hosts = [node.name for node in self.layout.service_nodes]
-        offers = [self.nodes.reports(messages.ServiceOffer)[host] for host in hosts]
-        free = [port for port in offers[0].ports if all(port in it.ports for it in offers)]
-        if not free:
-            reason = f"{summary.describe_hosts(hosts)} had no common free port for {service.title}"
-            self._record = self._record.replace(limit=Verdict("not-started", Failure(reason, 1)))
-            self._settle()
-            return
-        names = [offer.name for offer in offers]
-        self._broadcast(messages.StartService(offers[0].address, free[0], names))
-        self.nodes.expect(messages.ServiceReady, hosts[:1])
-        # Its agent gives up sooner, and says why.
-        self._enter(Phase.PREPARING, service.ready_timeout + timing.LEASE)
-        self._while_preparing()
-
-    def _start_ranks(self) -> None:
-        layout, plan, ready = self.layout, self._plan, self.nodes.reports(messages.Ready)
-        workers = [
-            WorkerNode(host, slots, endpoint.address, endpoint.port)
-            for host, slots in zip(layout.hosts, layout.slots)
-            if (endpoint := ready[host].endpoint)
-        ]
-        head = ready[layout.hosts[0]]
-        assert head.endpoint is not None
-        self._broadcast(
-            messages.Start(head.endpoint, workers if len(workers) == len(layout.nodes) else ())
-        )
-        if self.warning is not None:
-            text = "a warning signal came before the ranks had started, so they did not get it"
-            self._log(log.WARNING, text)
-        if not self._has_announced and not (plan.service and plan.service.name):
-            self._has_announced = True
-            self._log(log.INFO, summary.describe_launch(plan, layout, head.presets))
-        self._actions.append(events.StartInput(self._hosts_with_input()))
-        has_others = not self._setting.is_one_machine and sum(layout.slots) > 1
-        self._progress = Progress(self._now.running, has_others or plan.service is not None)
-        self._enter(Phase.RUNNING)
-
-    def _while_running(self) -> None:
-        nodes, now = self.nodes, self._now.running
-        if len(nodes.reports(messages.Started)) == len(nodes.hosts) and self._print_warnings():
-            self._progress = self._progress.replace(all_started_at=now)
-        self._follow_stuck_ranks()
-        if self._progress.exited >= self._process_count:
-            self._has_succeeded = causes.are_all_done(nodes.exits) and not nodes.lost
-            self._end_run(None)
-        # The signal that has warned the ranks may also have killed the reader of our output.
-        elif (
-            self.cancelled_by
-            or (self.interruption and not self._is_saving)
-            or nodes.lost
-            or not nodes.running
-        ):
-            self._end_run(None)
-        else:
-            limits = self._plan.limits
-            deadline = deadlines.next_deadline(
-                self._progress, limits, self._output_at, self._saving
-            )
-            if self._is_due(deadline.at):
-                self._end_run(deadline.verdict)
-            elif self.interruption:
-                self._is_due(self._saving.until)
-
-    def _follow_stuck_ranks(self) -> None:
-        """Count a rank as failed that has raised, or has left the others to wait for it."""
-        nodes, reports = self.nodes, self.nodes.reports(messages.Stuck)
-        if not reports or self._record.stuck:
-            return
-        seen = (state for _, answer in nodes.inspected for state in answer.states)
-        states = list({state.rank: state for state in seen}.values())
-        size = sum(self._plan.counts(self.layout))
-        for report in reports.values():
-            rank, is_pending = report.exit.process.rank, report.has_unfinished_work
-            if report.has_raised or is_deadlock(rank, states, size, has_unfinished_work=is_pending):
-                self._record = self._record.replace(stuck=report.exit)
-                self._progress = self._progress.replace(stop_at=self._now.running)
-                return
-
-    def _end_run(self, limit: Verdict | None) -> None:
-        """If the ranks may hang, look at them before they are stopped."""
-        now, timeout = self._now.running, self._plan.limits.timeout
-        self._record = self._record.replace(limit=limit)
-        if limit and timeout is not None:
-            ran_for = now - self._progress.started_at
-            quiet_for = now - max(self._output_at, self._progress.started_at)
-            self._record = self._record.replace(
-                is_out_of_time=now >= self._progress.started_at + timeout,
-                is_quiet=quiet_for >= min(ran_for / 2, timing.QUIET),
-            )
-        is_over = self._has_succeeded or self.interruption or self._requeue_signal
-        if is_over or not (limit or self._has_seen_time_out):
-            self._settle()
-            return
-        if not self._has_seen_time_out or not any(exit.has_failed for exit in self.nodes.exits):
-            self.nodes.inspected.clear()
-        self._broadcast(messages.Inspect(is_final=True))
-        self._enter(Phase.INSPECTING, timing.INSPECTION)
-
-    def _while_inspecting(self) -> None:
-        answered = {host for host, answer in self.nodes.inspected if answer.is_final}
-        if self.interruption or answered >= self.nodes.running or self._is_due(self._until):
-            self._settle()
-
-    def _settle(self) -> None:
-        self._record = self._record.replace(stopped_at=self._now.monotonic)
-        has_failed_to_start = any(loss.is_at_start for loss in self.nodes.lost.values())
-        # After a success, MPI's daemons and containers end by themselves.
-        waits = has_failed_to_start or (self._has_succeeded and not self._plan.service)
-        self._enter(Phase.SETTLING, timing.NEWS if waits else 0)
-
-    def _stop(self) -> None:
-        self._print_warnings()
-        super()._stop()
 
     def _while_stopping(self) -> None:
         if self.cancelled_by and self._once("draft"):
@@ -404,25 +160,29 @@ class RunLifecycle(Lifecycle):
             self._actions.append(events.SaveReport(self.result, is_final=False))
             # The job's other steps get their time to save, too.
             until = min(self._saving.until, self._saving.requeue_at)
-            self._enter(Phase.REQUEUEING, max(0, until - self._now.running))
+            self._enter(Phase.YIELDING, max(0, until - self._now.running))
         else:
             self._finish()
             self._enter(Phase.FINISHED)
 
+    def _while_yielding(self) -> None:
+        if not self._has_asked_for_requeue and not self._requeued and not self._is_due(self._until):
+            answer = self._query("steps", again=True, steps=True)
+            if answer is None or answer.has_running_steps:
+                # Our own step may be listed for a moment longer.
+                if self._is_due(self._entered_at + timing.NEWS) and self._once("steps"):
+                    self._log(log.NOTICE, "waiting for the job's other steps before the requeue")
+                return
+        self._enter(Phase.REQUEUEING, timing.OUTAGE)
+
     def _while_requeueing(self) -> None:
         if not self._has_asked_for_requeue and not self._requeued:
-            if self._have_other_steps_time():
-                return
-            if self._once("await requeue"):
-                self._enter(Phase.REQUEUEING, timing.OUTAGE)
             has_answer, state = self._await_job_state("requeue")
-            if not has_answer:
-                return
-            if state and state.is_ending and not self._requeued:
+            if state and state.is_ending and not state.is_requeued:
                 # The scheduler would oblige, and bring back a job that the user has cancelled.
                 job_id = self._setting.job_id
                 self._requeued = events.Requeued(f"job {job_id} ended before its requeue")
-            elif not self._requeued:
+            elif has_answer and not self._requeued:
                 self._ask_for_requeue()
         if self._requeued is None:
             return
@@ -431,16 +191,6 @@ class RunLifecycle(Lifecycle):
             self.result = self.result.replace(status=1, outcome="failed", failure=Failure(error, 1))
         self._finish()
         self._enter(Phase.ENDING, 0 if error else timing.SPREAD)
-
-    def _have_other_steps_time(self) -> bool:
-        if "await requeue" in self._said or self._is_due(self._until):
-            return False
-        answer = self._query("steps", again=True, steps=True)
-        is_waiting = answer is None or answer.has_running_steps
-        # Our own step may be listed for a moment longer.
-        if is_waiting and self._is_due(self._entered_at + timing.NEWS) and self._once("steps"):
-            self._log(log.NOTICE, "waiting for the job's other steps before the requeue")
-        return is_waiting
 
     def _await_job_state(self, topic: str) -> tuple[bool, JobState | None]:
         """Say whether the wait for the scheduler is over, and return what it has said."""
@@ -464,33 +214,10 @@ class RunLifecycle(Lifecycle):
             self._log(log.NOTICE, advice)
         self._actions.append(events.SaveReport(self.result, is_final=True))
 
-    # What the phases share
-
-    def _facts(self, state: JobState | None = None) -> verdict.AttemptRecord:
-        """Return all that is known of the attempt."""
-        return self._record.replace(
-            exits=self.nodes.exits,
-            lost=self.lost,
-            states=[state for _, answer in self.nodes.inspected for state in answer.states],
-            has_started=self._has_started,
-            has_succeeded=self._has_succeeded,
-            interruption=self.interruption,
-            lost_output=self.lost_output,
-            cancelled_by=self.cancelled_by,
-            over_memory=self.nodes.over_memory,
-            has_reached_time_limit=self.nodes.has_reached_time_limit,
-            is_aborted=self.nodes.is_aborted,
-            warning=self.warning,
-            saved_for=self.jobs_warning if self._has_exit_after_warning else None,
-            requeue_signal=self._requeue_signal,
-            is_requeued=self._is_requeued,
-            job_state=state,
-        )
-
     def _attempt(self, state: JobState | None = None) -> Attempt:
         seconds = self._now.monotonic - (self._attempt_began or 0)
-        facts, advice = self._facts(state), self._setting.advice
-        return verdict.attempt_result(facts, advice, len(self.attempts) + 1, seconds)
+        facts = self._facts().replace(is_requeued=self._is_requeued, job_state=state)
+        return verdict.attempt_result(facts, self._setting.advice, len(self.attempts) + 1, seconds)
 
     def _result(self, attempts: Sequence[Attempt]) -> RunResult:
         last = attempts[-1]
@@ -505,49 +232,6 @@ class RunLifecycle(Lifecycle):
         result = self._result([*self.attempts, self._attempt()])
         self._actions.append(events.SaveReport(result, is_final=False))
 
-    def _print_warnings(self) -> bool:
-        """Print each of the agents' warnings once, with all its nodes. Say if this was the time."""
-        if not self._once("warnings"):
-            return False
-        starts = self.nodes.reports(messages.Started)
-        warnings = [(host, text) for host, start in starts.items() for text in start.warnings]
-        for text, hosts in fold(warnings).items():
-            self._log(log.WARNING, f"{hosts}: {text}")
-        return True
-
-    def _hosts_with_input(self) -> Sequence[str]:
-        hosts, options = self.layout.hosts, self._plan.stdin
-        # mpirun gives it to rank 0 alone. A node that runs the command by itself has its own.
-        if self._plan.mpirun or self._setting.is_on_every_node:
-            return hosts[:1]
-        if options is None or options.rank is None:
-            return hosts
-        index = bisect(list(accumulate(self._plan.process_counts(self.layout))), options.rank)
-        return hosts[index : index + 1]
-
-    def _once(self, what: str) -> bool:
-        """Say whether this is the attempt's first call for that."""
-        is_first = what not in self._said
-        self._said.add(what)
-        return is_first
-
-    @property
-    def _seconds_to_prepare(self) -> float:
-        container = self._plan.command.container
-        return self._setting.start_timeout + (container.pull_timeout if container else 0)
-
-    @property
-    def _has_started(self) -> bool:
-        return self._progress.started_at < math.inf
-
-    @property
-    def _is_saving(self) -> bool:
-        return self._now.running < self._saving.until
-
     @property
     def _is_requeued(self) -> bool:
         return self._requeued is not None and not self._requeued.error
-
-    @property
-    def _has_seen_time_out(self) -> bool:
-        return self._now.running < self._progress.timed_out_at + timing.HANG

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from ...job.schedulers import Advice, JobState
 from ...job.transports import OverMemory
+from ...system import timing
 from ...system.record import Record
 from ...system.signals import signal_name
 from ..diagnosis import blame, causes, losses
 from ..diagnosis.evidence import Evidence, Failure, NodeLoss, ProcessExit, RankState, Verdict
-from ..protocol import timing
 from .layout import Layout
 from .plan import RunPlan
 from .results import Attempt, RankResult

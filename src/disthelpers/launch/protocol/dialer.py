@@ -6,9 +6,10 @@ import socket
 import time
 
 from ...errors import DistHelpersError
+from ...system import timing
 from ...system.clock import countdown
 from ...system.network import family_of
-from . import handshake, timing
+from . import handshake
 from .messages import CANNOT_CONNECT, LaunchSpec
 
 

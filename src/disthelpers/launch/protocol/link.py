@@ -11,9 +11,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ...system import timing
 from ...system.clock import FOREVER
 from ...system.signals import start_thread
-from . import handshake, messages, timing
+from . import handshake, messages
 from .connection import Connection, new_scratch
 from .dialer import Dialer
 from .frames import encode

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ...errors import DistHelpersError
 from ...rendezvous.frameworks import host_and_port
+from ...system import timing
 from ...system.programs import ask
 from ...system.record import Record
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from ..containers.request import Container
 
 _OBJECT_STORE_SHARE = 0.3  # Ray's own default, which it would take of the whole machine.
-_OPENSSL_SECONDS = 60
 # With statistics off, Ray's API server still asks the clouds' metadata addresses where it runs
 # unless its home has that file, and still sends one report. So it alone gets another home.
 _START_RAY = """import os, site, sys
@@ -194,7 +194,7 @@ def _new_certificate() -> str:
     command = "openssl req -x509 -subj /CN=disthelpers -days 365 -nodes -keyout /dev/stdout"
     key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     try:
-        return ask(f"{command} {key}".split(), _OPENSSL_SECONDS) + "\n"
+        return ask(f"{command} {key}".split(), timing.SLOW) + "\n"
     except DistHelpersError as error:
         raise DistHelpersError(f"Dask needs a certificate to keep strangers out: {error}") from None
 

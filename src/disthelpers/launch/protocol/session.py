@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from . import timing
+from ...system import timing
 from .messages import Heartbeat, Message, Refused
 
 

@@ -9,9 +9,10 @@ from collections.abc import Collection
 from functools import cached_property
 
 from ....errors import quoted
+from ....system import timing
 from ...model import Job, Node, with_facts
 from ...variables import Environment, bad_variable, first_set, number, optional_number, parse_counts
-from ..base import QUERY_TIMEOUT, Advice, JobState, Scheduler, TaskLayout
+from ..base import Advice, JobState, Scheduler, TaskLayout
 from . import variables
 
 TYPE_CHECKING = False
@@ -82,7 +83,7 @@ class Slurm(Scheduler):
     def variables_for(job_id: str) -> dict[str, str] | None:
         from .scontrol import running_job_id
 
-        found = running_job_id(job_id, QUERY_TIMEOUT)
+        found = running_job_id(job_id, timing.QUERY)
         return {"SLURM_JOB_ID": found} if found else None
 
     def identify(self) -> Job:
@@ -161,7 +162,7 @@ class Slurm(Scheduler):
         if not first_set(self.env, *variables.PLACEMENT):
             return None
 
-        from .placement import nodes_to_launch_on
+        from .allocation import nodes_to_launch_on
 
         return nodes_to_launch_on(self.env, job, is_inherited=self.is_inherited("SLURM_HOSTFILE"))
 
@@ -181,7 +182,7 @@ class Slurm(Scheduler):
         return self.origin.had(self.env, *names)
 
     def stale_variables(self, job: Job) -> list[str]:
-        from .inheritance import stale_variables
+        from .origin import stale_variables
 
         return stale_variables(self.env, job, self.origin)
 

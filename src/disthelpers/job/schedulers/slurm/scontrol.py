@@ -9,13 +9,13 @@ from collections.abc import Mapping
 
 from ....errors import DistHelpersError
 from ....hostlists import expand_hostlist
+from ....system import timing
 from ....system.clock import FOREVER, countdown
 from ....system.log import warn
 from ....system.record import Record
 from ..base import JobState
 
 SOURCE = "scontrol show job"
-_REQUEUE_SECONDS = 60
 # What Slurm's programs say when the controller is down or too busy.
 CONTROLLER_IS_AWAY = (
     r"Unable to contact slurm controller|Socket timed out on send/recv|Zero Bytes were transmitted"
@@ -103,10 +103,10 @@ def requeue(job_id: str) -> None:
     """Requeue the job. While the controller is away, keep trying for a minute."""
     import subprocess
 
-    command, seconds_left = ["scontrol", "requeue", job_id], countdown(_REQUEUE_SECONDS)
+    command, seconds_left = ["scontrol", "requeue", job_id], countdown(timing.SLOW)
     while True:
         try:
-            done = subprocess.run(command, capture_output=True, text=True, timeout=_REQUEUE_SECONDS)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=timing.SLOW)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise DistHelpersError(f"cannot requeue job {job_id}: {error}") from None
         if done.returncode <= 0:  # Below 0, Slurm's SIGTERM for this job has hit scontrol too.

@@ -60,7 +60,7 @@ def describe_step(job: Job, env: Environment) -> Job:
 
 def _arbitrary_placement(env: Environment, slots: dict[str, int]) -> tuple[list[str], str] | None:
     """Return the hosts in the order of their first ranks, if a list fits this step's counts."""
-    from .placement import task_lists  # Few steps have one.
+    from .allocation import task_lists  # Few steps have one.
 
     for listed in task_lists(env):
         placed = Counter(listed.hosts[: sum(slots.values())])
