@@ -40,8 +40,12 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
+    first_cases = {item.function: item for item in reversed(items)}
+
     def is_long(item):
         mark = item.get_closest_marker("long")
+        if mark and mark.kwargs.get("but_first"):
+            return item is not first_cases[item.function]
         return mark and not any(item.name.endswith(f"[{it}]") for it in mark.kwargs.get("but", ()))
 
     if config.getoption("--no-long"):

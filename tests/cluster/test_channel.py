@@ -23,6 +23,7 @@ def report():
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_chatty_job_loses_no_node(cluster_of):
     Path("rank").write_text("if [ $((RANK % 2)) = 0 ]; then timeout 10 yes; else sleep 10; fi; :")
     cluster_of(12).sbatch("-N12", RUN + "--node-timeout 5 -- sh rank >/dev/null")
@@ -204,6 +205,7 @@ def simulate(count, function, **keywords):
     ids=["run", "mpirun", "each", "doctor"],
 )
 @pytest.mark.heavy
+@pytest.mark.long(but_first=True)
 def test_four_thousand_agents_under_1024_descriptors_with_linear_traffic(function, keywords):
     _, few = simulate(100, function, **keywords)
     output, many = simulate(4000, function, **keywords)

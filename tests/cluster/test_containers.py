@@ -80,6 +80,7 @@ def test_a_failure_ends_all_containers_even_those_that_ignore_sigterm(cluster, i
     assert "rank 1 on gpu2 exited with status 7" in cluster.sbatch("-N2", script, 7).output
 
 
+@pytest.mark.long(but_first=True)
 def test_signals_arrive_and_scancel_leaves_nothing(cluster, image):
     Path("rank").write_text(
         """trap 'echo USR1 >>got$RANK' USR1; trap 'echo TERM >>got$RANK' TERM

@@ -59,6 +59,7 @@ def either_cluster(request, cluster_of):
     return cluster_of(4, tracking=request.param)
 
 
+@pytest.mark.long(but_first=True)
 def test_a_cancel(either_cluster):
     pair = Pair(either_cluster, f"LAUNCH {SAVER} TERM 1")
     pair.scancel()
@@ -135,6 +136,7 @@ def test_one_rank_fails_while_the_other_saves(cluster, name):
         ("LAUNCH sh -s <<<'exit $((SLURM_PROCID * 7))'", 7),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_failure_fails_the_job_and_its_step(cluster, script, status):
     srun, ours = Pair(cluster, script).compare(srun_saves=0, srun_succeeds=False)
     assert ours.status == srun.status == status

@@ -43,7 +43,7 @@ def outcome(cluster, how, script):
 
 @pytest.mark.framework
 @pytest.mark.parametrize("how", ["sbatch", "salloc"])
-@pytest.mark.long(but=["sbatch"])
+@pytest.mark.long
 def test_gloo_under_plain_srun(uneven, how):
     Path("gloo.py").write_text(GLOO)
     for helper in ("true", HELPERS[-1]):
@@ -65,6 +65,7 @@ def test_mpirun_with_its_own_choice_of_interfaces(uneven, mpirun, choice):
 
 @pytest.mark.parametrize("how", ["sbatch", "salloc"])
 @pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.long(but_first=True)
 def test_no_task_is_told_of_an_interface_that_it_lacks(uneven, helper, how):
     uneven.set_hosts("gpu1", "172.17.0.1 gpu1")  # So Gloo does need to be told there.
     line = "srun sh -c 'env | grep -E \"=(.*[=,])?(eth0|ib0|ens5|ibp7)\"; echo done'"
@@ -92,6 +93,7 @@ def test_each_node_still_gets_its_own(uneven, launch, how):
         ("RETRY ./missing", 127),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_run_with_retry(uneven, line, status):
     bare = outcome(uneven, "sbatch", line.replace("RETRY", ""))
     assert bare[0] == status

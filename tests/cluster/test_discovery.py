@@ -122,6 +122,7 @@ def test_array_tasks(cluster):
         pytest.param("-N1", "mpirun.openmpi --allow-run-as-root -n 1", marks=pytest.mark.framework),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_job_ignores_what_it_inherited(cluster, options, submitter):
     Path("child.sh").write_text(
         f"#!/bin/bash\n{SOURCE}{INFO}\ninit_dist_env\necho plan $WORLD_SIZE ${{RANK-none}}\n"
@@ -165,6 +166,7 @@ def test_the_shell_that_salloc_opens_on_a_node_is_no_task(cluster):
     assert (info["context"], info["rank"], info["world_size"]) == ("salloc", None, 4)
 
 
+@pytest.mark.long(but_first=True)
 def test_mpi_ranks_in_a_batch_script(cluster, mpirun):
     tasks = ranks(cluster.sbatch("-N3 --ntasks-per-node=2", f"{mpirun} {INFO}").output)
     assert the_same(tasks, "launcher") == ("mpich" if "openmpi" not in mpirun else "openmpi")

@@ -91,6 +91,7 @@ def test_slurms_own_link_is_down(cluster, node):
 
 
 @pytest.mark.parametrize("rule", ["input iifname ib0", "output oifname ib0 tcp flags == syn"])
+@pytest.mark.long(but_first=True)
 def test_dropped_packets(cluster, node, rule):
     hook = rule.split()[0]
     drop = f"""nft add table inet fault
@@ -190,6 +191,7 @@ def test_too_few_cores(cluster):
         ("check-cmd", lambda: "--timeout 15 --check-cmd 'test $(hostname) != gpu2 || sleep 600'"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_faults_in_one_nodes_environment(cluster, check, options):
     assert_fails(doctor(cluster, options(), job="-N4 --gpus-per-node=2 -c2"), check, "gpu2")
 

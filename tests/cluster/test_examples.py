@@ -66,6 +66,7 @@ def test_mpi_across_containers(cluster, store, own_examples, runtime):
     assert sums(alone.stdout) == expected_sums(os.uname().nodename)
 
 
+@pytest.mark.long
 def test_the_helper_file_pattern(cluster):
     output = submit(cluster, "helper_file", "--gpus-per-node=1")
     assert sums(output) == expected_sums("gpu1", "gpu2")

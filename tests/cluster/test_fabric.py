@@ -74,6 +74,7 @@ def test_under_salloc_the_nodes_decide_and_not_the_login_host(cluster):
     assert sorted(lines) == ["=" + ",".join(f"mlx5_{n}" for n in H100_COMPUTE)] * 2 + ["eth0"] * 2
 
 
+@pytest.mark.long
 def test_a_node_that_does_not_answer_leaves_the_interface_unnamed(cluster):
     script = f"""{SOURCE}echo >up; until [ -e go ]; do sleep 0.02; done
         DISTHELPERS_TIMEOUT=2 load_fabric_env; echo ${{GLOO_SOCKET_IFNAME-unset}} >seen"""

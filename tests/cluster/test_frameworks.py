@@ -39,6 +39,7 @@ def hosts_by_rank(cluster, job, launch):
         "srun disthelpers exec -- python -u -m torch.distributed.run",
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_torchrun_needs_no_options(cluster, launch):
     assert hosts_by_rank(cluster, "-N2 --gpus=5 -n2", launch) == [*["gpu1"] * 4, "gpu2"]
 

@@ -10,6 +10,7 @@ from harness import await_ranks, text_of
 JOB = "-pe ppn2 6"
 
 
+@pytest.mark.long
 def test_every_helper(grid_engine):
     output = grid_engine.qsub(
         f"{JOB} -t 4",

@@ -41,9 +41,7 @@ def train():
 
 @pytest.mark.framework
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
-@pytest.mark.long(
-    but=["torch exception", "torch deadlock", "torch out_of_memory", "torch killed", "mpi segfault"]
-)
+@pytest.mark.long(but=["torch exception", "torch deadlock", "mpi segfault"])
 def test_each_kind_of_fault(cluster, fault):
     victim = FAULTS.index(fault) % 3
     output = inject(cluster, fault, victim, 3, our_launch(fault))
@@ -78,6 +76,7 @@ def test_under_torchrun_the_worker_is_named(cluster, name, summary):
     assert (report()["failure"]["rank"], report()["status"]) == (3, 1)
 
 
+@pytest.mark.long
 def test_a_stall_shows_the_stacks_and_a_spare_replaces_the_hung_node(cluster_of):
     cluster = cluster_of(5)
     wrapper = "sh -c '[ $DISTHELPERS_ATTEMPT = 1 ] || touch cured; python train.py && true'"

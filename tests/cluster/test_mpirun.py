@@ -53,6 +53,7 @@ def test_pytorch_from_salloc_on_nodes_whose_names_do_not_resolve(cluster, dist_m
     assert sums(done.stdout) == expected_sums("ip-a", "ip-b")
 
 
+@pytest.mark.long(but_first=True)
 def test_variables_cores_and_arguments(cluster, dist_mpirun, tmp_path):
     words = [":", "-n", "a b", "$HOME", "'\"", "x\ny", ""]
     Path("rank.py").write_text(
@@ -75,6 +76,7 @@ def test_variables_cores_and_arguments(cluster, dist_mpirun, tmp_path):
     assert the_same(found, "MASTER_ADDR") == cluster.address("gpu2")
 
 
+@pytest.mark.long(but_first=True)
 def test_exported_shell_functions_reach_the_ranks(cluster, dist_mpirun):
     script = f"module() {{ echo loaded $1; }}; export -f module\n{dist_mpirun}bash -c 'module a'"
     assert stdout_of(cluster, "-N2", script) == "loaded a\n" * 2
@@ -97,7 +99,7 @@ def test_an_mpi_program_under_dist_run_gets_advice(cluster, dist_mpirun):
     assert "start it with dist_mpirun" in output
 
 
-@pytest.mark.long(but=["openmpi4", "mpich"])
+@pytest.mark.long(but_first=True)
 def test_a_failure_gives_its_status_and_is_retried(cluster, dist_mpirun):
     Path("rank.py").write_text(
         "from mpi4py import MPI; import time\n"
@@ -139,6 +141,7 @@ def test_the_users_options_for_mpirun_win(cluster, dist_mpirun):
 
 
 @pytest.mark.parametrize("mpirun", ["openmpi4", "openmpi5"], indirect=True)
+@pytest.mark.long
 def test_open_mpis_harmless_warning_about_setpgid_is_left_out(cluster, dist_mpirun, mpirun):
     delay = "strace -o calls -e trace=setpgid -e inject=setpgid:delay_enter=2s"
     Path("slow-mpirun").write_text(f'#!/bin/sh\nexec {delay} {mpirun.split()[0]} "$@"')
@@ -165,12 +168,14 @@ def test_a_warning_signal_and_scancel(cluster, dist_mpirun):
 
 @pytest.mark.parametrize("mpirun", ["openmpi4"], indirect=True)
 @pytest.mark.heavy
+@pytest.mark.long
 def test_more_nodes_than_open_mpi_starts_at_once(cluster_of, mpirun):
     script = f"{SOURCE}dist_mpirun --mpirun mpirun.openmpi --fabric none printenv RANK"
     output = stdout_of(cluster_of(130), "-N130", script)
     assert sorted(output.split()) == sorted(map(str, range(130)))
 
 
+@pytest.mark.long(but_first=True)
 def test_on_one_machine_with_options_for_mpirun(dist_mpirun, mpirun):
     program = mpirun.split()[0]
     label, tag = (

@@ -49,6 +49,7 @@ def test_training_is_preempted_and_resumes_to_the_end(cluster, recipe, program):
     assert [run["outcome"] for run in json.loads(text_of("report"))["earlier_runs"]] == ["requeued"]
 
 
+@pytest.mark.long
 def test_a_hang(cluster):
     Path("train.py").write_text(
         """import os, time

@@ -32,6 +32,7 @@ def stranger(cluster, host, ports):
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_the_example_all_reduces_over_four_nodes(cluster):
     job_id = cluster.run("sbatch", "--parsable", "examples/allreduce.sbatch").stdout.strip()
     output = cluster.wait(job_id).output
@@ -87,6 +88,7 @@ def test_a_python_program_needs_no_help_and_may_call_twice(cluster):
         ("-N1 -n1 -w gpu10 CMD : -N2 -n2 -w gpu[1-2]", "gpu10 gpu1 gpu2"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_the_head_is_where_rank_0_really_runs(cluster, step, hosts):
     Path("task").write_text(f"{SHOW}; {SUM}")
     command = f"{EXEC} sh task"
@@ -125,6 +127,7 @@ def test_gloo_works_when_a_nodes_own_name_misleads(cluster, own_name):
 
 
 @pytest.mark.parametrize("address", ["fe80::1", "127.0.1.1", "172.17.0.1", "10.88.0.200"])
+@pytest.mark.long(but_first=True)
 def test_the_heads_name_misleads_on_every_node(cluster, address):
     for host in ["login", *NODES]:
         cluster.set_hosts(host, f"{address} gpu1")
@@ -238,6 +241,7 @@ def test_the_users_address_is_kept(cluster):
         "export MASTER_ADDR=$(hostname -i) MASTER_PORT=29500;",
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_job_does_not_meet_at_its_parents_address(cluster, parent):
     unhelped = "" if "srun" in parent else f"srun {EXEC} {SHOW}"
     Path("child.sh").write_text(f"#!/bin/bash\n{unhelped}\n{SOURCE}init_dist_env; {SHOW}\n")
@@ -279,6 +283,7 @@ def test_mpi_on_some_of_the_jobs_nodes(cluster, mpirun):
     assert the_same(ranks(output), "NNODES") == "2"
 
 
+@pytest.mark.long(but_first=True)
 def test_mpi_on_one_machine_without_slurm(cluster, mpirun):
     crowd = "" if "openmpi" not in mpirun else "--oversubscribe"
     done = cluster.run("sh", "-c", f"{mpirun} {crowd} -n 3 {EXEC} {SUM}")

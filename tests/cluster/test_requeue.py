@@ -164,6 +164,7 @@ def test_ranks_save_and_requeue_behind_a_pipe_or_in_a_subshell(cluster, form):
 
 @pytest.mark.parametrize("form", ["{}", "{} | tee log"])
 @pytest.mark.parametrize("launch", ["dist_run", "dist_each"])
+@pytest.mark.long(but_first=True)
 def test_an_exit_on_the_jobs_warning_is_no_success(cluster, launch, form):
     rank = (
         "sh -c 'trap \"echo >saved$NODE_RANK; exit 0\" USR1; echo >up$NODE_RANK; sleep 300 & wait'"

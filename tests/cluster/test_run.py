@@ -46,6 +46,7 @@ def labelled(output):
         ("-N4 --gpus=4", "--nodes 2", ["gpu1", "gpu2"]),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_layouts_from_sbatch_and_salloc(cluster, job, options, hosts):
     assert sums(cluster.sbatch(job, RUN + options + SUM).output) == expected_sums(*hosts)
     assert sums(cluster.salloc(job, RUN + options + SUM).stdout) == expected_sums(*hosts)
@@ -114,6 +115,7 @@ def test_a_hang(cluster):
 
 
 @pytest.mark.parametrize("name", ["KILL", "TERM"])
+@pytest.mark.long(but_first=True)
 def test_a_killed_agent(cluster, name):
     script = f"[ $RANK != 1 ] || kill -{name} $PPID; exec sleep 600"
     output = cluster.sbatch("-N4", RUN + worker(script), status=1).output
@@ -351,6 +353,7 @@ def test_a_spare_that_is_too_small_is_not_used(cluster):
         'if [ -n "$SLURM_JOB_ID" ]; then exec torchrun w.py; fi',
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_launcher_behind_a_condition_gives_each_gpu_a_worker_or_fails(cluster, lines):
     Path("w.py").write_text(
         "import os, time; time.sleep(2); print('worker', os.uname()[1], os.environ['LOCAL_RANK'])"

@@ -12,6 +12,7 @@ MANY = [f"n{index}" for index in range(1, 33)]
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_thirty_two_nodes(cluster_of):
     large_cluster = cluster_of(32)
     script = f"""dist_doctor --json >doctor

@@ -76,6 +76,7 @@ def test_mpi(ssh_hosts, mpirun):
         ("UserKnownHostsFile ~/.ssh/empty", "ssh does not trust its key"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_host_that_ssh_cannot_enter_is_named(ssh_hosts, config, reason):
     (ssh_hosts.home / ".ssh/config").write_text(f"Host node2\n{config}\n")
     done = shell(ssh_hosts, "dist_run --hosts node[1-3]:1 touch started", status=1)

@@ -35,6 +35,7 @@ def test_a_loop_keeps_its_lines_and_a_script_reaches_all_nodes(cluster):
 
 
 @pytest.mark.parametrize("mpirun", ["openmpi4", "mpich"], indirect=True)
+@pytest.mark.long(but_first=True)
 def test_under_mpirun_rank_0_gets_it(cluster, mpirun):
     run = f"dist_mpirun --quiet --mpirun {mpirun.split()[0]} --"
     script = f"seq 3 | while read -r x; do {run} true; echo $x; done; seq 50000 | {run} wc -l"

@@ -226,6 +226,7 @@ def test_a_warning_signal_for_many_wrapped_ranks_takes_one_scan_of_proc(monkeypa
         ("fabric site.env", "add up to more than 4,000,000 characters"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_endless_input_is_refused_in_little_memory(line, message):
     copies = "".join(f"B{number}=$A\n" for number in range(15_000))  # They would take 1.5 GB.
     Path("site.env").write_text(f"A={'x' * 99_000}\n{copies}")

@@ -50,6 +50,7 @@ def test_a_restarted_node_that_goes_on_past_the_refusal_finds_its_place(node):
     assert work_done() == [["prepare", "train"]] * 2
 
 
+@pytest.mark.long
 def test_a_node_that_skips_a_line_does_no_work_and_the_head_says_why(node):
     head = node(0, f"{WORK.format(4, 'prepare')}; {TRAIN}")
     node(1, TRAIN).wait(2)
@@ -108,6 +109,7 @@ def test_a_node_that_is_started_anew_takes_part_in_the_retry(node):
 
 
 @pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.long(but_first=True)
 def test_a_slow_reader_on_one_node_costs_no_line_and_no_status(node, slow):
     launch = "dist_run --nproc-per-node 1 --node-timeout 2 --no-label -- seq 20000"
     reader = "{ until [ -e read ]; do sleep 0.02; done; sleep 3; cat; }"  # Beyond the time-out.

@@ -46,6 +46,7 @@ host_meeting(sys.argv[1], RankReport("n"), 1500, decide, local_only=True, timeou
 """
 
 
+@pytest.mark.long
 def test_the_head_serves_more_ranks_than_it_has_descriptors(tmp_path):
     key = str(tmp_path)
 

@@ -59,6 +59,7 @@ def test_all_retry_together_and_return_the_same(peer):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.long(but_first=True)
 def test_a_killed_call_ends_the_others(peer, victim):
     calls = [peer(n, "sh", "-c", "echo $$ >up$RANK.1; exec sleep 600", nnodes=2) for n in range(2)]
     pids = await_ranks(2)
@@ -143,6 +144,7 @@ def test_two_nodes_of_one_rank_are_an_error(peer):
         assert "has the same rank as one on" in call.wait(2).stderr
 
 
+@pytest.mark.long
 def test_a_node_that_never_comes_is_named(peer):
     calls = [peer(rank, f"--start-timeout={3 + 20 * rank}", "true") for rank in (1, 0)]
     for call in calls:
@@ -183,6 +185,7 @@ def test_a_node_that_is_evicted_while_others_are_awaited_may_come_back(peer):
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.long(but_first=True)
 def test_a_stalled_head_blames_no_node_and_keeps_no_rank_from_saving(peer, is_cancelled):
     rank = "trap 'echo >saved$RANK; exit' TERM; echo >up$RANK.1; sleep 600 & wait"
     options = "--node-timeout=2", "--report=report", "sh", "-c", rank

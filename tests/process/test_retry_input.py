@@ -31,6 +31,7 @@ def retry(request):
     return FORMS[request.param]
 
 
+@pytest.mark.long(but_first=True)
 def test_a_script_on_standard_input_fails_every_time(shell, fed, retry):
     Path("input").write_text("echo ran; exit 1\n")
     Path("try").write_text("exec sh -s")
@@ -45,6 +46,7 @@ def test_later_tries_read_what_earlier_ones_did_and_then_the_rest(shell, fed, re
     assert done.stdout.split()[0] == hashlib.md5(content).hexdigest()
 
 
+@pytest.mark.long(but_first=True)
 def test_a_loop_keeps_the_lines_that_the_command_does_not_read(shell, fed, retry):
     Path("input").write_text("a\nb\nc\n")
     Path("try").write_text("[ $DISTHELPERS_ATTEMPT = 2 ]")

@@ -53,6 +53,7 @@ def test_a_retry_starts_the_service_anew_on_another_port():
     ("options", "seen"),
     [([], "the connection is refused"), (["--ready-cmd=echo loading; false"], "(loading)")],
 )
+@pytest.mark.long(but_first=True)
 def test_a_service_that_is_never_ready(options, seen):
     words = ["--service=sleep 600", "--ready-timeout=0.5", *options, "touch", "started"]
     stderr = cli("run", *words, status=124).stderr

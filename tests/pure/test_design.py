@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import typing
+from functools import cache
 
 import pytest
 from harness import ROOT, SHELL_FILE
@@ -25,6 +26,11 @@ FUNCTIONS = {name: it for name, it in PUBLIC.items() if inspect.isfunction(it)}
 CLASSES = {name: it for name, it in PUBLIC.items() if inspect.isclass(it)}
 
 
+@cache
+def tree_of(module):
+    return ast.parse(MODULES[module].read_text())
+
+
 def layers():
     """Return each file's or folder's height, from the two tables in the manual."""
     page = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("## ")[0]
@@ -36,7 +42,7 @@ def layers():
 
 
 def imports(module):
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(tree_of(module)):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = (*module[: -node.level], *(node.module.split(".") if node.module else ()))
             for name in node.names:
@@ -56,7 +62,7 @@ def test_no_folder_imports_upward():
 
 
 def standard_imports(module):
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(tree_of(module)):
         if isinstance(node, ast.Import):
             yield from (name.name for name in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -108,7 +114,7 @@ SLURMS_WORDS = re.compile(
 
 def words_in_code(module):
     """Yield every name and string of a module. Docstrings may explain, so they are left out."""
-    tree = ast.parse(MODULES[module].read_text())
+    tree = tree_of(module)
     docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant) and node not in docstrings:

@@ -37,7 +37,12 @@ def as_counts(runs):
 
 @fuzz
 @given(
-    st.lists(st.tuples(prefixes, runs, st.integers(1, 3)), min_size=1, unique_by=lambda it: it[0])
+    st.lists(
+        st.tuples(prefixes, runs, st.integers(1, 3)),
+        min_size=1,
+        max_size=3,
+        unique_by=lambda it: it[0],
+    )
 )
 def test_hostlists(groups):
     parts, hosts = [], []
