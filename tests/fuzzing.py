@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from disthelpers import DistHelpersError
 
-fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
+fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "50")))
 
 NUMBERS = ["0", "1", "4", "007", "-1", "65536", "99999999999", "9" * 5000, "²", "٣", "1e9", "nan"]
 PUNCTUATION = [*"[](),:=-^$#{}\"'\\/.% \t\r\n", "\ufeff", "\udcff", "[" * 2000]

@@ -4,8 +4,9 @@ import math
 import signal
 
 import pytest
-from simulation.launch import GRACE, play
+from simulation.launch import GRACE, Launch, play
 from simulation.schedule import Fault, Schedule
+from simulation.world import World
 
 from disthelpers.launch.lifecycle import events
 
@@ -178,3 +179,14 @@ def test_the_log_says_once_that_a_silent_node_is_awaited():
     launch = play(Schedule([Fault(5, "stall", seconds=400)]))
     logs = [it.text for _, it in launch.coordinator.actions if isinstance(it, events.Log)]
     assert [text[:19] for text in logs[1:]] == ["n1: no sign of life"]
+
+
+def test_a_job_that_its_ranks_have_requeued_says_so_before_it_is_killed():
+    ignoring = dict.fromkeys([signal.SIGUSR1, signal.SIGTERM], math.inf)
+    schedule = Schedule([Fault(5, "warn_step")], requeue_on=USR1, saving=ignoring, work=(600,) * 3)
+    launch = Launch(schedule, World())
+    launch.world.after(8, launch.scheduler.requeue)
+    reports = [
+        it for _, it in launch.run().coordinator.actions if isinstance(it, events.SaveReport)
+    ]
+    assert (reports[-1].result.outcome, reports[-1].is_final) == ("requeued", False)

@@ -80,6 +80,12 @@ class RunLifecycle(AttemptLifecycle):
     def _while_stopping(self) -> None:
         if self.cancelled_by and self._once("draft"):
             self._save_draft()
+        # The ranks may have requeued the job themselves, and we may be killed before the verdict.
+        answer = self._query("draft") if self.cancelled_by and self._requeue_signal else None
+        if answer and answer.state and self._once("second draft"):
+            if answer.state.is_requeued:
+                self._requeued = events.Requeued()
+            self._save_draft(answer.state)
         is_warning = self._saving.will_requeue and self._requeue_signal == self.cancelled_by
         if is_warning and self._saving.until < math.inf and self._once("saving time"):
             seconds = self._saving.until - self._now.running + self._setting.grace.seconds
@@ -227,9 +233,9 @@ class RunLifecycle(AttemptLifecycle):
         hosts = () if self._setting.is_one_machine else tuple(exclude)
         return RunResult(last.status, last.outcome, last.failure, hosts, tuple(attempts))
 
-    def _save_draft(self) -> None:
+    def _save_draft(self, state: JobState | None = None) -> None:
         """Save what is known so far, as we may soon be killed."""
-        result = self._result([*self.attempts, self._attempt()])
+        result = self._result([*self.attempts, self._attempt(state)])
         self._actions.append(events.SaveReport(result, is_final=False))
 
     @property
