@@ -14,15 +14,12 @@ from ...rendezvous.command_line import Call, CommandSearch, read_start, runs_pyt
 from ...rendezvous.framework_choice import keeps_to_one_node, misplaced_launcher
 from ...rendezvous.frameworks import FRAMEWORKS, find_launcher
 from ...system import ownership, settings
+from ...system.literals import FrameworkName
 from ...system.log import warn
 from ..diagnosis.folding import fold
 from ..lifecycle.layout import Layout
 from ..lifecycle.plan import RunPlan
 from .context import LaunchContext
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...system.literals import FrameworkName
 
 _LIGHTNING = {"lightning", "pytorch_lightning"}
 

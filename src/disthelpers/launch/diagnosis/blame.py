@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 
 from ...system import timing
+from ...system.literals import Cause
 from .causes import (
     CANNOT_RUN,
     NODES_CAUSES,
@@ -33,10 +34,6 @@ from .folding import sorted_hostlist
 from .hang_blame import explain_hang
 from .rank_exits import is_about_peers, rank_exits, role_of
 from .stacks import fold_stacks
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...system.literals import Cause
 
 # Intel's mpirun exits with 255, whatever the status of its rank. Or it dies of SIGPIPE, when it
 # writes to a daemon that has just exited.

@@ -17,10 +17,6 @@ REPORT_VERSION = 1
 
 _MARKS = {"ok": ("ok", 32), "warning": ("WARN", 33), "failure": ("FAIL", 31)}  # With ANSI colours.
 _LISTED_FINDINGS = 10
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ...system.literals import CheckStatus
 ANSWER = "answer"  # The first check. The others know nothing of a node that fails it.
 
 
