@@ -81,7 +81,7 @@ def answers(host, hosts, task, message):
     if isinstance(message, messages.LaunchSpec) and isinstance(task, messages.RunOnce):
         yield from finish(Process("true"))
     elif isinstance(message, messages.LaunchSpec):
-        yield messages.Ready(ENDPOINT if is_head or isinstance(task, messages.Examine) else None)
+        yield messages.Ready(ENDPOINT if is_head or isinstance(task, messages.DoctorTask) else None)
     elif isinstance(message, messages.Start) and isinstance(task, messages.RunRanks):
         yield messages.Started([])
         yield from finish(*(Process("a rank", rank) for rank in range(SLOTS)))

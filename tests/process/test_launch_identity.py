@@ -62,7 +62,6 @@ def test_a_node_that_skips_a_line_does_no_work_and_the_head_says_why(node):
     ("line", "env", "difference"),
     [
         (PREPARE, {}, "its command is not the head's"),
-        (TRAIN, {"LOGNAME": "grace"}, "it is a launch of grace, and the head's is of ada"),
         (TRAIN, {"SKYPILOT_TASK_ID": "8"}, "it is of job 8, and the head of 7"),
         ("dist_doctor", {}, "it is to run the doctor"),
         (TRAIN.replace(" -- ", " --launch-name x -- "), {}, "its launch is named 'x'"),
@@ -71,7 +70,7 @@ def test_a_node_that_skips_a_line_does_no_work_and_the_head_says_why(node):
 def test_a_stranger_is_told_what_differs_and_the_head_waits_for_its_own(
     node, line, env, difference
 ):
-    ours = {"LOGNAME": "ada", "SKYPILOT_TASK_ID": "7"}
+    ours = {"SKYPILOT_TASK_ID": "7"}
     head = node(0, TRAIN, **ours)
     assert difference in node(1, line, **ours | env).wait(2).stderr
     node(1, TRAIN, **ours).wait()
@@ -163,4 +162,15 @@ def test_launches_on_different_ports_may_come_in_any_order(node):
     first, second = (f"dist_run --master-port {port} true" for port in get_unused_ports(2))
     head = node(0, f"{first} & {second}; wait $!")
     node(1, f"{second}; {first}").wait()
+    head.wait()
+
+
+def test_another_users_launch_is_turned_away(node):
+    program = """if 1:
+        import disthelpers.cli, os, sys
+        os.getuid = lambda: 54321  # Only root could really become another user.
+        sys.exit(disthelpers.cli.run_command_line(["run", "true"]))"""
+    head = node(0, "dist_run true")
+    assert "it is a launch of user 54321" in node(1, [sys.executable, "-c", program]).wait(2).stderr
+    node(1, "dist_run true").wait()
     head.wait()

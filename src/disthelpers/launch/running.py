@@ -23,7 +23,7 @@ from .lifecycle.layout import Layout, Placement
 from .lifecycle.plan import RunPlan
 from .lifecycle.results import RunResult, run_result_from_json
 from .lifecycle.run import RunLifecycle
-from .protocol.messages import Examine, LaunchSpec, Output, RunRanks
+from .protocol.messages import DoctorTask, LaunchSpec, Output, RunRanks
 
 
 class RunCall(Record):
@@ -73,7 +73,7 @@ def run_launch(context: LaunchContext, call: RunCall) -> RunResult:
 
 def _own_spec(context: LaunchContext, plan: RunPlan, heads: LaunchSpec) -> LaunchSpec:
     """Return this node's spec for the kind of task that the head's has."""
-    if isinstance(heads.task, Examine):
+    if isinstance(heads.task, DoctorTask):
         from .doctor.run import check_spec  # Slow to import.
 
         return check_spec(context, plan)

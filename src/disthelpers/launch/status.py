@@ -26,7 +26,7 @@ from .diagnosis.stacks import fold_stacks, stack_rows
 from .lifecycle.coordinator import Lifecycle
 from .lifecycle.layout import Placement, plan_layout
 from .lifecycle.plan import Command
-from .protocol.messages import Inspected, OutputOptions, Survey
+from .protocol.messages import Inspected, OutputOptions, StatusTask
 
 _JSON_VERSION = 1
 
@@ -110,7 +110,7 @@ def dist_status(
             raise InputError("give the id of a running job")
         layout = plan_layout(context.job, Placement(nproc_per_node=1))
         command = Command((), "/", grace=0)
-        spec = make_spec(context, Survey(bool(stacks)), command, layout.nodes, OutputOptions())
+        spec = make_spec(context, StatusTask(bool(stacks)), command, layout.nodes, OutputOptions())
         survey = Lifecycle(
             make_setting(context, command), layout.hosts, total_timeout=seconds_left()
         )

@@ -35,7 +35,7 @@ SCHEDULERS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "ssh": (f"{__name__}.ssh", "Ssh", (settings.HOSTS,)),
     "peers": (
         f"{__name__}.peers",
-        "Peers",
+        "EveryNode",
         (settings.PEERS, "NNODES", "PET_", "SKYPILOT_", "SM_", "TRAINING_JOB_", "AWS_BATCH_"),
     ),
     "local": (f"{__name__}.local", "Local", ()),

@@ -21,7 +21,7 @@ _MAX_NODES = 100_000
 _ONE_ADDRESS = r"[\w:][\w.:%-]{0,254}"
 
 
-class Peers(Scheduler):
+class EveryNode(Scheduler):
     name = "peers"
     transports = ("peers",)
     is_on_every_node, has_queue = True, False

@@ -43,7 +43,7 @@ TRANSPORTS: dict[str, tuple[str, str]] = {
     "pbs_tmrsh": (f"{__name__}.remote_shells", "PbsTmrsh"),
     "blaunch": (f"{__name__}.remote_shells", "Blaunch"),
     "flux": (f"{__name__}.remote_shells", "FluxExec"),
-    "peers": (f"{__name__}.peers", "Peers"),
+    "peers": (f"{__name__}.peers", "EveryNode"),
     "local": (f"{__name__}.local", "Local"),
 }
 

@@ -17,7 +17,7 @@ from .base import RemoteCommand, Transport
 _OF_THE_NODES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", *TORCHRUN_VARIABLES)
 
 
-class Peers(Transport):
+class EveryNode(Transport):
     program = "its agent"
     has_pipes = False
     starts_own_node_directly = True

@@ -13,7 +13,7 @@ from ...rendezvous.rank_env import usable_cpus
 from ...system import ownership, timing
 from ...system.clock import countdown
 from ...system.machine import read_machine
-from ..protocol.messages import Examine, Examined, LaunchSpec, Measure, Probe, Ready
+from ..protocol.messages import DoctorTask, Examined, LaunchSpec, Measure, Probe, Ready
 from . import probe
 from .agent import Agent
 from .child import HIDDEN, Child
@@ -31,7 +31,7 @@ from .node import NodeContext, describe_node
 _CALLS_PER_SECOND = 500  # That the head can answer.
 
 
-def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
+def examine_node(agent: Agent, spec: LaunchSpec, task: DoctorTask) -> None:
     """Gather this node's facts, call its neighbours, and answer their calls until stopped."""
     node = describe_node(spec, agent.host)
     facts = interface_facts(node.job, node.env, node.other_node)
@@ -75,7 +75,7 @@ def examine_node(agent: Agent, spec: LaunchSpec, task: Examine) -> None:
         agent.send(test.measure(agent.expect(Measure)))
 
 
-def _with_local_facts(facts: Facts, node: NodeContext, spec: LaunchSpec, task: Examine) -> Facts:
+def _with_local_facts(facts: Facts, node: NodeContext, spec: LaunchSpec, task: DoctorTask) -> Facts:
     facts = with_hardware(facts, read_machine(), node.env)
     facts = with_settings(facts, node.job, node.env)
     missing = missing_files(spec.directory, task.programs, task.paths, spec.container, node.env)

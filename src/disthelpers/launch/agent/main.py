@@ -29,9 +29,9 @@ _TASKS: dict[type[messages.Task], tuple[str, str]] = {
     messages.RunService: ("launch.agent.service", "run_service"),
     messages.Sweep: ("launch.agent.ranks", "sweep"),
     messages.RunMpi: ("launch.agent.mpi", "run_mpi"),
-    messages.Survey: ("launch.agent.survey", "survey"),
+    messages.StatusTask: ("launch.agent.survey", "survey"),
     messages.CountGpus: ("launch.agent.node", "count_gpus"),
-    messages.Examine: ("launch.agent.examine", "examine_node"),
+    messages.DoctorTask: ("launch.agent.examine", "examine_node"),
 }
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ...job.schedulers import find_scheduler
-from ..protocol.messages import Inspected, LaunchSpec, Survey
+from ..protocol.messages import Inspected, LaunchSpec, StatusTask
 from .agent import Agent
 from .inspection import look_at
 from .rank_processes import Environment, find_ranks
 
 
-def survey(agent: Agent, spec: LaunchSpec, task: Survey) -> None:
+def survey(agent: Agent, spec: LaunchSpec, task: StatusTask) -> None:
     def is_ours(env: Environment) -> bool:
         scheduler = find_scheduler(env)
         # One host can be several nodes. MPICH gives all its ranks the name of the first.

@@ -31,7 +31,7 @@ from .transport_process import TransportLine
 _M = TypeVar("_M", bound=Message)
 OutputHandler = Callable[[str, Output], None]  # Takes a host and its output.
 # The transport's lines would only repeat what these tasks report in other words.
-_QUIET_TASKS = (messages.Examine, messages.Survey, messages.CountGpus)
+_QUIET_TASKS = (messages.DoctorTask, messages.StatusTask, messages.CountGpus)
 
 
 class Driver:
@@ -140,7 +140,7 @@ class Driver:
             return
         if isinstance(event, events.Received):
             # The doctor's findings say all that its agents warn of.
-            is_doctors = self._spec is not None and isinstance(self._spec.task, messages.Examine)
+            is_doctors = self._spec is not None and isinstance(self._spec.task, messages.DoctorTask)
             if not (is_doctors and isinstance(event.message, messages.Notice)):
                 deliver(self._context, event, self._feed, self._on_output)
             if isinstance(event.message, Output):  # Of a flood, a sample says as much.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import getpass
 import hashlib
 import os
+import pwd
 import re
 import stat
 import sys
@@ -55,8 +55,8 @@ def command_digest(command: Sequence[str], node_rank: int) -> str:
 
 def user_name() -> str:
     try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container's user may have no name.
         return f"user {os.getuid()}"
 
 

@@ -29,7 +29,7 @@ from ..lifecycle.layout import Layout, Placement
 from ..lifecycle.plan import Command, RunPlan
 from ..lifecycle.results import RunResult
 from ..lifecycle.summary import describe_replacement
-from ..protocol.messages import Examine, Examined, LaunchSpec, OutputOptions, Probe, Ready
+from ..protocol.messages import DoctorTask, Examined, LaunchSpec, OutputOptions, Probe, Ready
 from .bandwidth_check import bandwidth_check, measure
 from .network_checks import network_checks
 from .node_checks import node_checks
@@ -97,7 +97,7 @@ def dist_doctor(
     """
     seconds_left = countdown(arguments.check_seconds("timeout", timeout, positive=True))
     words = [] if command is None else arguments.check_command(command)
-    task = Examine(
+    task = DoctorTask(
         programs=words[:1],
         paths=[*script_to_run(words), *arguments.check_words("paths", paths)],
         commands=arguments.check_words("check_commands", check_commands),
@@ -115,7 +115,7 @@ def dist_doctor(
 
 
 def _examine_on_every_node(
-    context: LaunchContext, placement: Placement, task: Examine, command: Command
+    context: LaunchContext, placement: Placement, task: DoctorTask, command: Command
 ) -> DoctorResult:
     """Take our part where each node makes this call. The time-out begins when all have joined."""
     from ..coordinator.follower import Follower  # Slow to import.
@@ -132,13 +132,17 @@ def _examine_on_every_node(
 
 
 def examination_spec(
-    context: LaunchContext, task: Examine, command: Command, nodes: Sequence[Node]
+    context: LaunchContext, task: DoctorTask, command: Command, nodes: Sequence[Node]
 ) -> LaunchSpec:
     return make_spec(context, task, command.replace(grace=0), nodes, OutputOptions())
 
 
 def examine(
-    context: LaunchContext, nodes: Sequence[Node], task: Examine, command: Command, timeout: float
+    context: LaunchContext,
+    nodes: Sequence[Node],
+    task: DoctorTask,
+    command: Command,
+    timeout: float,
 ) -> DoctorResult:
     """Gather the nodes' facts and judge them. ``command`` gives the directory and the variables."""
     hosts = [node.name for node in nodes]
@@ -217,12 +221,12 @@ def check_spec(context: LaunchContext, plan: RunPlan) -> LaunchSpec:
     return examination_spec(context, *_task_and_command(plan), nodes=())
 
 
-def _task_and_command(plan: RunPlan) -> tuple[Examine, Command]:
+def _task_and_command(plan: RunPlan) -> tuple[DoctorTask, Command]:
     command, commands = plan.command, plan.check_commands
     scripts = script_to_run(command.words)
-    task = Examine([command.words[0], *(plan.mpirun or [])[:1]], scripts, commands)
+    task = DoctorTask([command.words[0], *(plan.mpirun or [])[:1]], scripts, commands)
     if container := command.container:  # The programs are in its image, which may not be here yet.
-        task = Examine((), container.needed_paths, commands)
+        task = DoctorTask((), container.needed_paths, commands)
         with_values = {
             name: value for name, value in container.variables.items() if value is not None
         }

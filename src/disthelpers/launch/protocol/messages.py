@@ -75,7 +75,7 @@ class RunOnce(Task):
     """Run the command once on each node, with no meeting first."""
 
 
-class Examine(Task):
+class DoctorTask(Task):
     """Gather the doctor's facts."""
 
     programs: Sequence[str]
@@ -84,7 +84,7 @@ class Examine(Task):
     bandwidth: bool = False  # `Measure` will follow.
 
 
-class Survey(Task):
+class StatusTask(Task):
     """Look at the job's ranks, which are not the agent's own, and send `Inspected`."""
 
     stacks: bool
@@ -221,8 +221,8 @@ class LaunchSpec(Message):
     def without_commands(self) -> LaunchSpec:
         """Return who takes part and in what kind of task, but nothing to run."""
         task = (
-            Examine((), (), (), self.task.bandwidth)
-            if isinstance(self.task, Examine)
+            DoctorTask((), (), (), self.task.bandwidth)
+            if isinstance(self.task, DoctorTask)
             else self.task
         )
         return self.replace(
