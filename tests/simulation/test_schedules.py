@@ -130,3 +130,8 @@ def test_a_failing_seed_tells_its_story(monkeypatch):
     fault = dataclasses.replace(schedule.faults[0], kind="black_hole", at=0.11)
     with pytest.raises(Violation, match=r"(?s)Schedule\(.*FAULT.*black_hole.*INVARIANT"):
         play(dataclasses.replace(schedule, faults=[fault], node_timeout=math.inf))
+
+
+@pytest.mark.parametrize("seed", [589950, 985925, 988860, 726027, 956157])
+def test_seeds_that_have_found_a_fault(seed):
+    play(from_seed(seed))

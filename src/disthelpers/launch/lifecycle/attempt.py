@@ -70,9 +70,10 @@ class AttemptLifecycle(Lifecycle):
 
     def _on_exit(self, exit: ProcessExit) -> None:
         self._progress = deadlines.with_exit(self._progress, exit, self._now.running)
-        self._has_exit_after_warning |= (
-            self._is_saving and self._warned_at >= self._progress.started_at
-        )
+        # The news of an exit may have been long under way.
+        exited_at = self._now.running - max(0, self._now.monotonic - exit.time)
+        is_warned = self._warned_at >= self._progress.started_at
+        self._has_exit_after_warning |= is_warned and exited_at < self._saving.until
         is_saving = self._is_saving and not self._saving.will_requeue
         if exit.has_failed and is_saving and self._once("others may save"):
             ending = f"{exit.process.name} {causes.how_it_ended(exit)}"

@@ -154,7 +154,7 @@ class Lifecycle:
     @property
     def is_suspended(self) -> bool:
         """Whether running time is to stand still."""
-        return self.nodes.is_suspended and not self.cancelled_by
+        return self._watches_silence and self.nodes.is_suspended and not self.cancelled_by
 
     @property
     def jobs_warning(self) -> int | None:
