@@ -77,7 +77,7 @@ def _nodes(layout: Layout) -> Iterator[_Row]:
     if rest := layout.hosts[_LISTED_NODES:]:
         yield f"  {compress_hostlist(rest)}", f"{first}-{total - 1}"
     if layout.service_nodes:
-        yield "  service", compress_hostlist(node.name for node in layout.service_nodes)
+        yield "  service", compress_hostlist(layout.service_hosts)
     if layout.spares:
         yield "spare", compress_hostlist(node.name for node in layout.spares)
 

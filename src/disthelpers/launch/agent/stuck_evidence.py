@@ -105,9 +105,9 @@ def _has_raised(agent: Agent, rank: RankProcess, clue: Clue) -> bool:
 
 
 def _is_cleaning_up(stack: Sequence[str], pid: int) -> bool:
+    words = procfs.command_line(pid)
     for frame in filter(None, map(_FRAME.fullmatch, stack)):
         path, line = frame[2], int(frame[3])
-        words = procfs.command_line(pid)
         is_inline = path == "<string>" and "-c" in words
         source = words[words.index("-c") + 1] if is_inline else read_text(_root(pid) + path)
         blocks = _try_blocks(source) if "/torch/" not in path else None
@@ -127,9 +127,8 @@ def _try_blocks(source: str) -> list[ast.Try] | None:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return None
-    blocks = [
-        cast(ast.Try, it) for it in ast.walk(tree) if hasattr(it, "handlers")
-    ]  # `except*` too.
+    # `except*` has a node of its own, with the same fields.
+    blocks = [cast(ast.Try, it) for it in ast.walk(tree) if hasattr(it, "handlers")]
     return blocks if source else None
 
 

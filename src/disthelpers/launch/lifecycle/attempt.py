@@ -127,15 +127,14 @@ class AttemptLifecycle(Lifecycle):
             self._flush()
             return
         if self._plan.service and not self._plan.quiet and self._once("service"):
-            hosts = summary.describe_hosts([node.name for node in self.layout.service_nodes])
+            hosts = summary.describe_hosts(self.layout.service_hosts)
             self._log(log.INFO, f"starting {self._plan.service.title} on {hosts}")
         super()._while_waiting()
 
     def _begin_work(self) -> None:
         self._actions.append(events.SendSpecs())
         if self._plan.service:
-            hosts = [node.name for node in self.layout.service_nodes]
-            self.nodes.expect(messages.ServiceOffer, hosts)
+            self.nodes.expect(messages.ServiceOffer, self.layout.service_hosts)
         else:
             self.nodes.expect(messages.Ready, self.nodes.hosts)
         self._enter(Phase.PREPARING, self._seconds_to_prepare)
@@ -161,7 +160,7 @@ class AttemptLifecycle(Lifecycle):
 
     def _start_service(self, service: messages.Service) -> None:
         """Start it on a port that all its nodes have free."""
-        hosts = [node.name for node in self.layout.service_nodes]
+        hosts = self.layout.service_hosts
         offers = [self.nodes.reports(messages.ServiceOffer)[host] for host in hosts]
         free = [port for port in offers[0].ports if all(port in it.ports for it in offers)]
         if not free:

@@ -41,7 +41,7 @@ class Phase(Enum):
     FLUSHING = auto()  # The reader of our output.
     JUDGING = auto()  # The scheduler's word, where the verdict depends on it.
     PAUSING = auto()  # The pause before a retry, and the end of a replaced node's lease.
-    YIELDING = auto()  # The job's other steps, which may be saving too.
+    AWAITING_STEPS = auto()  # The job's other steps, which may be saving too.
     REQUEUEING = auto()  # The scheduler.
     ENDING = auto()  # The scheduler's SIGTERM for a requeued job.
     FINISHED = auto()

@@ -34,6 +34,10 @@ class Layout(Record):
         return [node.name for node in self.nodes]
 
     @property
+    def service_hosts(self) -> list[str]:
+        return [node.name for node in self.service_nodes]
+
+    @property
     def slots(self) -> list[int]:
         return [node.slots or 1 for node in self.nodes]
 

@@ -45,7 +45,7 @@ class RunLifecycle(AttemptLifecycle):
         self._steps |= {
             Phase.JUDGING: self._while_judging,
             Phase.PAUSING: self._while_pausing,
-            Phase.YIELDING: self._while_yielding,
+            Phase.AWAITING_STEPS: self._while_awaiting_steps,
             Phase.REQUEUEING: self._while_requeueing,
             Phase.ENDING: self._while_ending,
         }
@@ -166,12 +166,12 @@ class RunLifecycle(AttemptLifecycle):
             self._actions.append(events.SaveReport(self.result, is_final=False))
             # The job's other steps get their time to save, too.
             until = min(self._saving.until, self._saving.requeue_at)
-            self._enter(Phase.YIELDING, max(0, until - self._now.running))
+            self._enter(Phase.AWAITING_STEPS, max(0, until - self._now.running))
         else:
             self._finish()
             self._enter(Phase.FINISHED)
 
-    def _while_yielding(self) -> None:
+    def _while_awaiting_steps(self) -> None:
         if not self._has_asked_for_requeue and not self._requeued and not self._is_due(self._until):
             answer = self._query("steps", again=True, steps=True)
             if answer is None or answer.has_running_steps:
